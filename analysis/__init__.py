@@ -1,0 +1,1 @@
+"""Compares two traces: pairing, noise floor, first divergence, metrics and DuckDB views."""

@@ -1,0 +1,1 @@
+"""Names the cause of a divergence, and proves it by bisection."""

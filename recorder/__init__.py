@@ -1,0 +1,1 @@
+"""The vLLM plugin that records an engine into a trace."""

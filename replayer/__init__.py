@@ -1,0 +1,1 @@
+"""Engine environments, and replay of a trace on another engine."""

@@ -1,0 +1,3 @@
+from rolltape.cli import main
+
+main()

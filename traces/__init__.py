@@ -1,0 +1,1 @@
+"""The trace format: schema, writer, reader, importers and exporters. Knows no engine."""

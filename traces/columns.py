@@ -1,0 +1,38 @@
+"""Moves between Arrow list columns and flat numpy arrays, without copying where Arrow allows it."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def offsets_of(lengths: Array) -> Array:
+    """Where each list starts in the flat array, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def lengths_of(column: pa.ListArray) -> Array:
+    """The length of each list; 0 for a null."""
+    lengths: Array = np.diff(column.offsets.to_numpy())
+    return lengths
+
+
+def flat_values(column: pa.ListArray) -> Array:
+    """All lists end to end. A null logprob becomes NaN; `column.flatten().is_null()` tells them apart."""
+    values: Array = column.flatten().to_numpy(zero_copy_only=False)
+    return values
+
+
+def list_column(values: Array | pa.Array, lengths: Array, absent: Array | None = None) -> pa.ListArray:
+    """Cuts flat values into lists. Rows that are `absent` must have length 0 and become null."""
+    mask = None if absent is None else pa.array(absent)
+    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), values, mask=mask)
+
+
+def token_count(batch: pa.RecordBatch) -> int:
+    return int(lengths_of(batch["token_ids"]).sum())

@@ -1,0 +1,133 @@
+"""An Arrow IPC stream cut into checksummed zstd frames: the schema, then one record batch a frame.
+
+A header before each frame gives its size, so that a reader can seek, and can tell a torn tail from damage.
+Headers are zstd skippable frames, which stock decoders pass over.
+"""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import zstandard
+
+from rolltape.traces.errors import DamagedTraceError
+
+_MARKER = struct.pack("<II", 0x184D2A5B, 16)
+_COUNTS = struct.Struct("<III")
+_HEADER_BYTES = len(_MARKER) + _COUNTS.size + 4
+MAX_FRAME_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class Frame:
+    offset: int  # of the zstd frame, past its header
+    size: int
+    rows: int
+    tokens: int
+
+
+def _header(size: int, rows: int, tokens: int) -> bytes:
+    counts = _COUNTS.pack(size, rows, tokens)
+    return _MARKER + counts + struct.pack("<I", zlib.crc32(counts))
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+class FrameWriter:
+    def __init__(self, path: Path, schema: pa.Schema, level: int = 1) -> None:
+        self.path = path
+        self.size = 0
+        self._compressor = zstandard.ZstdCompressor(level=level, write_checksum=True)
+        self._schema_frame = self._framed(schema.serialize(), 0, 0)
+        self._file = open(path, "wb", buffering=0, opener=private)  # noqa: SIM115
+
+    def append(self, batch: pa.RecordBatch, tokens: int = 0) -> None:
+        """Writes a whole frame, or raises and leaves the file as it was."""
+        data = (b"" if self.size else self._schema_frame) + self._framed(batch.serialize(), batch.num_rows, tokens)
+        written = 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._file.fileno(), data[written:], self.size + written)
+        except OSError:
+            self._file.truncate(self.size)
+            raise
+        self.size += written
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _framed(self, message: pa.Buffer, rows: int, tokens: int) -> bytes:
+        frame = self._compressor.compress(message)
+        return _header(len(frame), rows, tokens) + frame
+
+
+def batch_frames(file: pa.NativeFile, name: str) -> Iterator[tuple[Frame, pa.Schema]]:
+    """Finds the frames that hold batches, each with the file's schema, without decompressing them."""
+    stored = None
+    for frame in _scan(file, name):
+        if stored is None:
+            stored = _read_schema(file, name, frame)
+        else:
+            yield frame, stored
+
+
+def read_all(file: pa.NativeFile, name: str, known: pa.Schema) -> Iterator[pa.RecordBatch]:
+    for frame, stored in batch_frames(file, name):
+        yield read_batch(file, name, frame, stored, known)
+
+
+def _scan(file: pa.NativeFile, name: str) -> Iterator[Frame]:
+    """Yields the whole frames of a file, the schema's first, and stops at a torn tail."""
+    offset, end = 0, file.size()
+    while offset + _HEADER_BYTES <= end:
+        header = file.read_at(_HEADER_BYTES, offset)
+        size, rows, tokens = _COUNTS.unpack_from(header, len(_MARKER))
+        if header != _header(size, rows, tokens):
+            raise DamagedTraceError(name, f"fails its checksum at byte {offset}")
+        offset += _HEADER_BYTES
+        if offset + size > end:
+            return
+        yield Frame(offset, size, rows, tokens)
+        offset += size
+
+
+def _read_schema(file: pa.NativeFile, name: str, frame: Frame) -> pa.Schema:
+    try:
+        return pa.ipc.read_schema(_decompress(file, name, frame))
+    except (pa.ArrowException, OSError) as error:
+        raise DamagedTraceError(name, "does not start with an Arrow schema") from error
+
+
+def read_batch(file: pa.NativeFile, name: str, frame: Frame, stored: pa.Schema, known: pa.Schema) -> pa.RecordBatch:
+    """Reads one frame as a batch of the `known` schema: other fields are ignored, and absent ones are null."""
+    message = _decompress(file, name, frame)
+    try:
+        batch = pa.ipc.read_record_batch(message, stored)
+        batch.validate(full=True)
+        if stored == known:
+            return batch
+        columns = [batch[f.name] if f.name in stored.names else pa.nulls(len(batch), f.type) for f in known]
+        return pa.RecordBatch.from_arrays(columns, schema=known)
+    except (pa.ArrowException, OSError) as error:
+        raise DamagedTraceError(name, f"holds invalid Arrow data at byte {frame.offset}") from error
+
+
+def _decompress(file: pa.NativeFile, name: str, frame: Frame) -> pa.Buffer:
+    data = file.read_at(frame.size, frame.offset)
+    try:
+        declared = zstandard.get_frame_parameters(data)
+        if declared.has_checksum and declared.content_size <= MAX_FRAME_BYTES:
+            return pa.py_buffer(zstandard.ZstdDecompressor().decompress(data))
+    except zstandard.ZstdError:
+        pass
+    raise DamagedTraceError(name, f"fails its checksum at byte {frame.offset}")

@@ -1,0 +1,157 @@
+"""Rollouts in flight, kept step by step in the order in which an engine produces them.
+
+A live writer appends each second's steps to a journal, which costs no sorting, and moves rollouts to a segment in
+bulk once they have ended. A reader assembles what is left in a journal with the same code.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltape.traces.columns import Array, flat_values, list_column, offsets_of
+from rolltape.traces.schema import END_FIELDS, PARTIAL, ROLLOUTS, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
+
+# A key numbers a writer's rollouts. An end's length cuts off tokens that were sampled but never delivered.
+STARTS = pa.schema([("key", pa.int64()), *START_FIELDS])
+ENDS = pa.schema([("key", pa.int64()), ("length", pa.int32()), *END_FIELDS])
+_PER_TOKEN = [pa.field("keys", pa.list_(pa.int64())), pa.field("versions", pa.list_(pa.int32())), *TOKEN_FIELDS]
+# One row a frame. `stored` counts the rollouts that were in segments when this journal began.
+JOURNAL = pa.schema(
+    [
+        ("stored", pa.int64()),
+        ("starts", pa.list_(pa.struct(STARTS))),
+        ("ends", pa.list_(pa.struct(ENDS))),
+        *_PER_TOKEN,
+        *TOP_FIELDS,
+    ]
+)
+_TOP_PADDING = {"top_ids": np.int32(-1), "top_logprobs": np.float32(-np.inf)}
+
+
+def join_tokens(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """Concatenates per-token arrays, padding top-k to the widest."""
+    parts = [part for part in parts if len(part["keys"])] or parts[:1]
+    names = [name for name in parts[0] if name not in _TOP_PADDING]
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in names}
+    tops = [part["top_ids"].shape[1] if "top_ids" in part else 0 for part in parts]
+    if width := max(tops):
+        offsets = offsets_of(np.array([len(part["keys"]) for part in parts]))
+        for name, padding in _TOP_PADDING.items():
+            joined[name] = np.full((offsets[-1], width), padding)
+            for part, top, start, end in zip(parts, tops, offsets, offsets[1:], strict=False):
+                if top:
+                    joined[name][start:end, :top] = part[name]
+    return joined
+
+
+@dataclass(frozen=True)
+class Steps:
+    starts: pa.Table
+    ends: pa.Table
+    tokens: dict[str, Array]  # by journal column: [tokens], or [tokens, width] for top-k
+
+    @classmethod
+    def empty(cls) -> Self:
+        dtypes = {"keys": np.int64, "versions": np.int32, "token_ids": np.int32, "logprobs": np.float32}
+        return cls(STARTS.empty_table(), ENDS.empty_table(), {name: np.empty(0, kind) for name, kind in dtypes.items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        starts = pa.concat_tables([part.starts for part in parts])
+        ends = pa.concat_tables([part.ends for part in parts])
+        return cls(starts, ends, join_tokens([part.tokens for part in parts]))
+
+    @classmethod
+    def from_batch(cls, batch: pa.RecordBatch) -> Self:
+        present = [column.name for column in [*_PER_TOKEN, *TOP_FIELDS] if not batch[column.name].null_count]
+        tokens = {name: flat_values(batch[name]) for name in present}
+        for name in tokens.keys() & _TOP_PADDING.keys():
+            tokens[name] = tokens[name].reshape(len(tokens["keys"]), -1)
+        starts, ends = (pa.Table.from_struct_array(batch[name].flatten()) for name in ("starts", "ends"))
+        return cls(starts, ends, tokens)
+
+    def to_batch(self, stored: int) -> pa.RecordBatch:
+        values = {name: pa.array(array.ravel()) for name, array in self.tokens.items() if array.size or array.ndim == 1}
+        for name, table in (("starts", self.starts), ("ends", self.ends)):
+            values[name] = pa.StructArray.from_arrays(_arrays(table), fields=list(table.schema))
+        columns = {name: list_column(flat, np.array([len(flat)])) for name, flat in values.items()}
+        columns["stored"] = pa.array([stored], pa.int64())
+        return _batch(columns, JOURNAL, 1)
+
+    @property
+    def size(self) -> int:
+        """Prompt and generated tokens: a measure of memory."""
+        prompts = pc.sum(pc.list_value_length(self.starts["prompt_token_ids"])).as_py()
+        return len(self.tokens["keys"]) + (prompts or 0)
+
+    def select(self, keys: Array, invert: bool = False) -> Self:
+        """Only these rollouts, or with `invert` only the others."""
+        starts, ends = (
+            table.filter(np.isin(table["key"].to_numpy(), keys, invert=invert)) for table in (self.starts, self.ends)
+        )
+        rows = np.flatnonzero(np.isin(self.tokens["keys"], keys, invert=invert))
+        return type(self)(starts, ends, {name: array.take(rows, axis=0) for name, array in self.tokens.items()})
+
+    def assemble(self) -> pa.RecordBatch:
+        """Sorts the tokens into rollouts. Those that have no end are partial."""
+        starts = self.starts.sort_by("key")
+        keys = starts["key"].to_numpy()
+        ends = self.ends.take(pc.index_in(starts["key"], value_set=self.ends["key"].combine_chunks()))
+        order, lengths = self._rollout_order(keys, ends["length"].fill_null(2**31 - 1).to_numpy())
+        tokens = {name: array.take(order, axis=0) for name, array in self.tokens.items() if name != "keys"}
+
+        columns = dict(zip(starts.column_names, _arrays(starts), strict=True))
+        columns["finish_reason"] = ends["finish_reason"].fill_null(PARTIAL).combine_chunks()
+        columns["preempted_at"] = ends["preempted_at"].combine_chunks()
+        columns |= _version_spans(tokens.pop("versions"), lengths)
+        columns |= _top_columns(tokens, lengths, starts["top_k"].to_numpy())
+        columns |= {f.name: list_column(tokens[f.name], lengths) for f in TOKEN_FIELDS if f.name in tokens}
+        return _batch(columns, ROLLOUTS, len(keys))
+
+    def _rollout_order(self, keys: Array, limits: Array) -> tuple[Array, Array]:
+        """The token rows of these rollouts, one rollout after another, and the length of each."""
+        token_keys = self.tokens["keys"]
+        lowest = token_keys.min(initial=keys.min(initial=2**62))
+        relative = token_keys - lowest
+        # numpy radix-sorts 16-bit integers, many times faster than wider ones.
+        order = np.argsort(relative.astype(np.min_scalar_type(relative.max(initial=0))), kind="stable")
+        ordered = token_keys[order]
+        firsts = np.searchsorted(ordered, keys)
+        lengths = np.minimum(np.searchsorted(ordered, keys, side="right") - firsts, limits)
+        if lengths.sum() < len(order):
+            offsets = offsets_of(lengths)
+            order = order[np.arange(offsets[-1]) + np.repeat(firsts - offsets[:-1], lengths)]
+        return order, lengths
+
+
+def _version_spans(versions: Array, lengths: Array) -> dict[str, pa.Array]:
+    offsets = offsets_of(lengths)
+    begins = np.union1d(np.flatnonzero(versions[1:] != versions[:-1]) + 1, offsets[:-1][lengths > 0])
+    spans = np.diff(np.searchsorted(begins, offsets))
+    starts = (begins - np.repeat(offsets[:-1], spans)).astype(np.int32)
+    return {"version_starts": list_column(starts, spans), "versions": list_column(versions[begins], spans)}
+
+
+def _top_columns(tokens: dict[str, Array], lengths: Array, top_k: Array) -> dict[str, pa.Array]:
+    """Cuts each token's top-k, which is as wide as its step's widest, to its own rollout's."""
+    width = tokens["top_ids"].shape[1] if "top_ids" in tokens else 0
+    top_k = np.minimum(top_k, width).astype(np.int32)
+    columns = {"top_k": pa.array(top_k)}
+    if width:
+        wanted = slice(None) if (top_k == width).all() else np.arange(width) < np.repeat(top_k, lengths)[:, None]
+        for name in _TOP_PADDING:
+            columns[name] = list_column(tokens[name][wanted].ravel(), lengths * top_k, absent=top_k == 0)
+    return columns
+
+
+def _arrays(table: pa.Table) -> list[pa.Array]:
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _batch(columns: dict[str, pa.Array], schema: pa.Schema, rows: int) -> pa.RecordBatch:
+    arrays = [columns[field.name] if field.name in columns else pa.nulls(rows, field.type) for field in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)

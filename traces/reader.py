@@ -1,0 +1,245 @@
+"""Opens a trace, on disk or in object storage, as a snapshot: what a live writer adds later is not seen."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+
+from rolltape.traces import frames, manifest, schema
+from rolltape.traces.columns import token_count
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.errors import DamagedTraceError, RolltapeError
+from rolltape.traces.journal import JOURNAL, Steps
+from rolltape.traces.rollout import Rollout, from_batch, inconsistency
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One writer's part of a trace."""
+
+    name: str
+    engine: Engine
+    finished: bool
+    dropped: dict[str, int]  # rollouts, by reason
+    events: list[Event] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """A batch of whole rollouts that can be read on its own, from any thread."""
+
+    source: Source
+    file: str
+    rollouts: int
+    tokens: int
+    # Where it is in a segment; or the batch itself, assembled from a journal.
+    content: tuple[frames.Frame, pa.Schema] | pa.RecordBatch
+
+
+class Trace:
+    """With `salvage`, damaged parts are left out and listed in `damage` instead of raising."""
+
+    def __init__(self, location: str | os.PathLike[str], salvage: bool = False) -> None:
+        self.location = os.fspath(location)
+        self.salvage = salvage
+        self.manifest: dict[str, Any] = {}
+        self.sources: list[Source] = []
+        self.chunks: list[Chunk] = []
+        self.damage: set[str] = set()
+        try:
+            self._open()
+        except (OSError, pa.ArrowInvalid) as error:
+            raise RolltapeError(f"cannot read the trace {self.location}: {error}") from error
+
+    @property
+    def rollout_count(self) -> int:
+        return sum(chunk.rollouts for chunk in self.chunks)
+
+    @property
+    def token_count(self) -> int:
+        return sum(chunk.tokens for chunk in self.chunks)
+
+    @property
+    def engine(self) -> Engine:
+        """The engine that wrote the first rollouts; `sources` has them all."""
+        sources = [chunk.source for chunk in self.chunks[:1]] or self.sources
+        return sources[0].engine if sources else Engine()
+
+    @property
+    def replay(self) -> dict[str, Any]:
+        """How this trace was replayed from another; empty if it was not."""
+        return dict(self.manifest.get("replay", {}))
+
+    @property
+    def finished(self) -> bool:
+        return all(source.finished for source in self.sources) and self.replay.get("complete", True)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(sum((Counter(source.dropped) for source in self.sources), Counter[str]()))
+
+    @property
+    def digest(self) -> str:
+        """Differs whenever the trace does, without reading its rollouts."""
+        files = sorted((name, info.size, info.mtime_ns) for name, info in self._files.items())
+        state = [self.manifest, self.salvage, files, self.rollout_count, self.token_count]
+        return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
+
+    def warnings(self) -> list[str]:
+        """What a user must be told about this trace beside any result."""
+        found = [] if self.finished else ["is unfinished (still being written, or interrupted); using what is there"]
+        found += [f"lacks {count:,} rollouts that were dropped: {why}" for why, count in self.dropped.items()]
+        skipped = self.replay.get("skipped", {})
+        found += [f"lacks {count:,} rollouts that were not replayed: {why}" for why, count in skipped.items()]
+        inexact = self.replay.get("not_reproduced", {})
+        found += [f"has {count:,} rollouts replayed without {what}" for what, count in inexact.items()]
+        found += [f"was salvaged: {problem}" for problem in sorted(self.damage)]
+        return [f"{self.location} {warning}." for warning in found]
+
+    def read(self, chunk: Chunk) -> pa.RecordBatch:
+        if not isinstance(chunk.content, tuple):
+            return chunk.content
+        with self._salvaging(), self._open_file(chunk.file) as file:
+            frame, stored = chunk.content
+            batch = frames.read_batch(file, self._shown(chunk.file), frame, stored, schema.ROLLOUTS)
+            if problem := inconsistency(batch):
+                raise DamagedTraceError(self._shown(chunk.file), f"is inconsistent: {problem}")
+            return batch
+        return pa.RecordBatch.from_pylist([], schema.ROLLOUTS)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return map(self.read, self.chunks)
+
+    def rollouts(self) -> Iterator[Rollout]:
+        for batch in self.batches():
+            yield from from_batch(batch)
+
+    def table(self) -> pa.Table:
+        """Every rollout, in memory."""
+        return pa.Table.from_batches(self.batches(), schema.ROLLOUTS)
+
+    def _open(self) -> None:
+        if "://" in self.location:
+            self._filesystem, self._root = pyarrow.fs.FileSystem.from_uri(self.location.rstrip("/"))
+        else:
+            self._filesystem, self._root = pyarrow.fs.LocalFileSystem(), str(Path(self.location).resolve())
+        self._check_is_trace()
+        with self._salvaging():
+            self.manifest = self._json(schema.MANIFEST_FILE)
+        listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(self._root))
+        names = {info.base_name for info in listed if info.base_name.startswith(schema.WRITER_PREFIX)}
+        self._files: dict[str, pyarrow.fs.FileInfo] = {}
+        for name in sorted(names | {schema.writer_name(number) for number in range(len(names))}):
+            with self._salvaging():
+                if name not in names:
+                    raise DamagedTraceError(self._shown(name), "is missing")
+                self._open_source(name)
+
+    def _check_is_trace(self) -> None:
+        root, described = self._filesystem.get_file_info([self._root, f"{self._root}/{schema.MANIFEST_FILE}"])
+        if root.type == pyarrow.fs.FileType.NotFound:
+            raise RolltapeError(f"there is no trace at {self.location}. Check the path.")
+        if root.is_file:
+            raise RolltapeError(
+                f"{self.location} is a file, and a trace is a directory. "
+                f"Convert a dump first: rolltape import {self.location} -o TRACE"
+            )
+        first_writer = self._filesystem.get_file_info(f"{self._root}/{schema.writer_name(0)}")
+        if not described.is_file and first_writer.type == pyarrow.fs.FileType.NotFound:
+            raise RolltapeError(
+                f"{self.location} is not a trace: it has no {schema.MANIFEST_FILE}. "
+                "Give the directory that record, replay or import wrote."
+            )
+
+    def _open_source(self, name: str) -> None:
+        # The journal is opened first: it then holds all that a live writer moves to a segment meanwhile.
+        journal = None
+        with suppress(FileNotFoundError):
+            journal = self._filesystem.open_input_file(f"{self._root}/{name}/{schema.JOURNAL_FILE}")
+        source, sizes = self._describe(name)
+        self.sources.append(source)
+        listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self._root}/{name}"))
+        found = {f"{name}/{info.base_name}": info for info in listed if not info.base_name.startswith(".")}
+        self._files |= found
+        for file, size in sizes.items():
+            with self._salvaging():
+                if file not in found:
+                    raise DamagedTraceError(self._shown(file), "is missing")
+                if found[file].size != size:
+                    raise DamagedTraceError(self._shown(file), f"has {found[file].size:,} bytes of {size:,}")
+
+        segments = sorted(file for file in found if file.startswith(f"{name}/{schema.SEGMENT_PREFIX}"))
+        chunks = [Chunk(source, file, f.rows, f.tokens, (f, s)) for file in segments for f, s in self._frames(file)]
+        if journal and not source.finished:
+            with self._salvaging(), journal:
+                chunks = self._with_journal(source, chunks, journal)
+        self.chunks += chunks
+        if (events := f"{name}/{schema.EVENTS_FILE}") in found:
+            with self._salvaging(), self._open_file(events) as file:
+                for batch in frames.read_all(file, self._shown(events), schema.EVENTS):
+                    source.events.extend(
+                        Event(**row | {"details": json.loads(row["details"])}) for row in batch.to_pylist()
+                    )
+
+    def _describe(self, name: str) -> tuple[Source, dict[str, int]]:
+        """A source, and the sizes of the files that its writer has closed."""
+        described: dict[str, Any] = {}
+        dropped: dict[str, int] = {}
+        listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self._root}/{name}"))
+        # A writer that is still starting, or was killed then, has described nothing and stored nothing.
+        if any(info.base_name == schema.WRITER_FILE or info.extension == "zst" for info in listed):
+            with self._salvaging():
+                described = self._json(f"{name}/{schema.WRITER_FILE}")
+                dropped = self._json(f"{name}/{schema.DROPPED_FILE}")["rollouts"]
+        source = Source(name, Engine.from_json(described.get("engine", {})), described.get("finished", False), dropped)
+        return source, {f"{name}/{file}": size for file, size in described.get("files", {}).items()}
+
+    def _frames(self, segment: str) -> Iterator[tuple[frames.Frame, pa.Schema]]:
+        with self._salvaging(), self._open_file(segment) as file:
+            yield from frames.batch_frames(file, self._shown(segment))
+
+    def _with_journal(self, source: Source, chunks: list[Chunk], journal: pa.NativeFile) -> list[Chunk]:
+        file = f"{source.name}/{schema.JOURNAL_FILE}"
+        batches = list(frames.read_all(journal, self._shown(file), JOURNAL))
+        if not batches:
+            raise DamagedTraceError(self._shown(file), "is cut short")
+        expected, counted, kept = batches[0]["stored"][0].as_py(), 0, []
+        for chunk in chunks:
+            if counted < expected:
+                counted += chunk.rollouts
+                kept.append(chunk)
+        with self._salvaging():
+            if counted < expected:
+                raise DamagedTraceError(self._shown(source.name), f"has {counted:,} rollouts of {expected:,}")
+        recent = Steps.join([Steps.from_batch(batch) for batch in batches]).assemble()
+        return kept + ([Chunk(source, file, len(recent), token_count(recent), recent)] if len(recent) else [])
+
+    def _json(self, name: str) -> dict[str, Any]:
+        with self._open_file(name) as file:
+            return manifest.decode(file.read(), self._shown(name))
+
+    def _open_file(self, name: str) -> pa.NativeFile:
+        try:
+            return self._filesystem.open_input_file(f"{self._root}/{name}")
+        except FileNotFoundError:
+            raise DamagedTraceError(self._shown(name), "is missing") from None
+
+    def _shown(self, name: str) -> str:
+        return f"{self.location.rstrip('/')}/{name}"
+
+    @contextmanager
+    def _salvaging(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedTraceError as error:
+            if not self.salvage:
+                raise
+            self.damage.add(f"{error.file} {error.problem}")

@@ -1,0 +1,127 @@
+"""One rollout as a Python object. Code that handles millions of tokens works on the batches instead."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, offsets_of
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
+
+_ARRAY_FIELDS = [column for column in ROLLOUTS if pa.types.is_list(column.type)]
+_PLAIN_NAMES = ["id", "request_id", "group", "time", "cache_salt", "cached_tokens", "unreplayable", "reward"]
+_PLAIN_NAMES += ["finish_reason"]
+
+
+@dataclass(eq=False)
+class Rollout:
+    id: str
+    prompt_token_ids: Array  # [prompt]
+    token_ids: Array  # [tokens]
+    logprobs: Array  # [tokens]
+    unknown: Array | None = None  # [tokens]; True where the logprob is unknown, which is not the same as NaN
+    ranks: Array | None = None  # [tokens]; 1 is the likeliest token
+    picked_ids: Array | None = None  # [tokens]; what a forced engine would have sampled
+    entropies: Array | None = None  # [tokens]
+    top_ids: Array | None = None  # [tokens, top_k]
+    top_logprobs: Array | None = None  # [tokens, top_k]
+    version_starts: Array | None = None  # [spans]
+    versions: Array | None = None  # [spans]
+    preempted_at: Array | None = None  # positions before which the engine recomputed this rollout's KV
+    sampling: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] | None = None
+    request_id: str | None = None
+    group: str | None = None
+    time: float | None = None
+    cache_salt: str | None = None
+    cached_tokens: int | None = None
+    unreplayable: str | None = None
+    reward: float | None = None
+    finish_reason: str | None = None
+
+    @property
+    def top_k(self) -> int:
+        return 0 if self.top_ids is None else int(np.shape(self.top_ids)[1])
+
+    def token_versions(self) -> Array | None:
+        """The weight version of each generated token."""
+        if self.versions is None or self.version_starts is None:
+            return None
+        return np.repeat(self.versions, np.diff(self.version_starts, append=len(self.token_ids)))
+
+
+def to_batch(rollouts: Sequence[Rollout]) -> pa.RecordBatch:
+    columns: dict[str, Any] = {name: [getattr(rollout, name) for rollout in rollouts] for name in _PLAIN_NAMES}
+    columns["top_k"] = [rollout.top_k for rollout in rollouts]
+    columns["lora"] = [rollout.lora and json.dumps(rollout.lora) for rollout in rollouts]
+    # The seed has its own column so that a trace holds few distinct sampling strings.
+    columns["seed"] = [rollout.sampling.get("seed") for rollout in rollouts]
+    columns["sampling"] = [
+        json.dumps({name: value for name, value in rollout.sampling.items() if name != "seed"}) for rollout in rollouts
+    ]
+    for column in _ARRAY_FIELDS:
+        columns[column.name] = _array_column(rollouts, column)
+    batch = pa.RecordBatch.from_pydict(columns, ROLLOUTS)
+    if problem := inconsistency(batch):
+        raise RolltapeError(f"cannot store these rollouts: {problem}.")
+    return batch
+
+
+def _array_column(rollouts: Sequence[Rollout], column: pa.Field) -> pa.ListArray:
+    dtype = np.float32 if pa.types.is_floating(column.type.value_type) else np.int32
+    given = [getattr(rollout, column.name) for rollout in rollouts]
+    empty = np.empty(0, dtype)
+    parts = [empty if part is None else np.asarray(part, dtype).ravel() for part in given]
+    unknown = None
+    if column.name == "logprobs" and any(rollout.unknown is not None for rollout in rollouts):
+        masks = [np.zeros(len(r.logprobs), bool) if r.unknown is None else r.unknown for r in rollouts]
+        unknown = np.concatenate(masks).astype(bool)
+    values = pa.array(np.concatenate([empty, *parts]), mask=unknown)
+    absent = np.array([part is None for part in given], bool)
+    return list_column(values, np.array([len(part) for part in parts], np.int64), absent)
+
+
+def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
+    """Yields a batch's rollouts; their arrays are read-only views of it."""
+    columns = {name: batch[name].to_pylist() for name in [*_PLAIN_NAMES, "sampling", "seed", "lora", "top_k"]}
+    columns |= {column.name: _rows(batch[column.name]) for column in _ARRAY_FIELDS}
+    logprobs = batch["logprobs"].flatten()
+    if logprobs.null_count:
+        ends = offsets_of(lengths_of(batch["logprobs"]))[1:-1]
+        masks = np.split(logprobs.is_null().to_numpy(zero_copy_only=False), ends)
+        columns["unknown"] = [mask if mask.any() else None for mask in masks]
+    for row in zip(*columns.values(), strict=True):
+        values = dict(zip(columns, row, strict=True))
+        seed, top_k = values.pop("seed"), values.pop("top_k")
+        values["sampling"] = json.loads(values["sampling"] or "{}") | ({} if seed is None else {"seed": seed})
+        values["lora"] = values["lora"] and json.loads(values["lora"])
+        for column in TOP_FIELDS:
+            values[column.name] = values[column.name].reshape(-1, top_k) if top_k else None
+        yield Rollout(**values)
+
+
+def _rows(column: pa.ListArray) -> list[Array | None]:
+    values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
+    present = column.is_valid().to_pylist()
+    return [values[offsets[row] : offsets[row + 1]] if valid else None for row, valid in enumerate(present)]
+
+
+def inconsistency(batch: pa.RecordBatch) -> str | None:
+    """Says which rule of the format a batch breaks, if any."""
+    for name in ("id", "top_k", "prompt_token_ids", "token_ids", "logprobs"):
+        if batch[name].null_count:
+            return f"`{name}` is missing"
+    tokens = lengths_of(batch["token_ids"]).astype(np.int64)
+    expected = {column.name: tokens * batch["top_k"].to_numpy() for column in TOP_FIELDS}
+    expected["versions"] = lengths_of(batch["version_starts"])
+    for column in TOKEN_FIELDS:
+        expected[column.name] = tokens * batch[column.name].is_valid().to_numpy(zero_copy_only=False)
+    for name, lengths in expected.items():
+        wrong = np.flatnonzero(lengths_of(batch[name]) != lengths)
+        if len(wrong):
+            return f"`{name}` of rollout {batch['id'][wrong[0]]} does not have {lengths[wrong[0]]} entries"
+    return None

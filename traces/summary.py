@@ -1,0 +1,38 @@
+"""What `info` reports. Reading every batch also verifies every checksum."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from rolltape.traces.columns import flat_values, lengths_of
+from rolltape.traces.reader import Trace
+
+_COUNTED = {"finish_reasons": "finish_reason", "unreplayable": "unreplayable"}
+
+
+def summarize(trace: Trace) -> dict[str, Any]:
+    totals = Counter(rollouts=0, tokens=0, prompt_tokens=0)
+    counts = {name: Counter[str]() for name in _COUNTED}
+    versions: set[int] = set()
+    for batch in trace.batches():
+        totals["rollouts"] += len(batch)
+        totals["tokens"] += int(lengths_of(batch["token_ids"]).sum())
+        totals["prompt_tokens"] += int(lengths_of(batch["prompt_token_ids"]).sum())
+        versions.update(np.unique(flat_values(batch["versions"])).tolist())
+        for name, column in _COUNTED.items():
+            counts[name].update(batch[column].drop_null().to_pylist())
+    events = [{"source": source.name} | asdict(event) for source in trace.sources for event in source.events]
+    return {
+        "format_version": trace.manifest.get("format_version"),
+        "finished": trace.finished,
+        **totals,
+        **{name: dict(counted) for name, counted in counts.items()},
+        "weight_versions": sorted(versions),
+        "dropped": trace.dropped,
+        "damage": sorted(trace.damage),
+        "replay": trace.replay or None,
+        "engines": [asdict(source.engine) for source in trace.sources],
+        "events": sorted(events, key=lambda event: event["time"]),
+    }

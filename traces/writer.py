@@ -1,0 +1,118 @@
+"""Appends one engine's rollouts and events to a trace. Any number of writers can share the trace."""
+
+import itertools
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import pyarrow as pa
+
+from rolltape.traces import manifest, schema
+from rolltape.traces.columns import token_count
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.frames import FrameWriter, private
+from rolltape.traces.rollout import Rollout, to_batch
+
+# Prompt and generated tokens in a batch: enough to compress well, few enough to fetch one rollout in milliseconds.
+BATCH_TOKENS = 400_000
+BATCH_ROLLOUTS = 8192
+SEGMENT_BYTES = 64 * 2**20
+_DROPPED_BYTES = 2048
+
+
+class TraceWriter:
+    """As a context manager, it marks its part of the trace finished unless the block raises."""
+
+    def __init__(self, trace: Path, engine: Engine, segment_bytes: int = SEGMENT_BYTES) -> None:
+        manifest.create_trace(trace)
+        self.number, self.path = _claim_directory(trace)
+        self.engine = engine
+        self.stored = 0
+        self._segment_bytes = segment_bytes
+        self._segment_numbers = itertools.count()
+        self._segment: FrameWriter | None = None
+        self._events: FrameWriter | None = None
+        self._closed_files: dict[str, int] = {}
+        self._waiting: list[Rollout] = []
+        self._waiting_tokens = 0
+        self.write_dropped({})
+        self.write_description()
+
+    def add(self, rollout: Rollout) -> None:
+        self._waiting.append(rollout)
+        self._waiting_tokens += len(rollout.prompt_token_ids) + len(rollout.token_ids)
+        if self._waiting_tokens >= BATCH_TOKENS or len(self._waiting) >= BATCH_ROLLOUTS:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting, self._waiting_tokens = self._waiting, [], 0
+        if waiting:
+            self.add_batch(to_batch(waiting))
+
+    def add_batch(self, batch: pa.RecordBatch) -> None:
+        if self._segment and self._segment.size >= self._segment_bytes:
+            self._close_segment()
+            self.write_description()
+        if self._segment is None:
+            self._segment = FrameWriter(self.path / schema.segment_name(next(self._segment_numbers)), schema.ROLLOUTS)
+        self._segment.append(batch, token_count(batch))
+        self.stored += batch.num_rows
+
+    def add_events(self, events: list[Event]) -> None:
+        if events:
+            self._events = self._events or FrameWriter(self.path / schema.EVENTS_FILE, schema.EVENTS)
+            rows = [asdict(event) | {"details": json.dumps(event.details)} for event in events]
+            self._events.append(pa.RecordBatch.from_pylist(rows, schema.EVENTS))
+
+    def write_dropped(self, rollouts_by_reason: dict[str, int]) -> None:
+        """Counts what could not be stored. The file is overwritten in place, which works on a full disk."""
+        descriptor = private(str(self.path / schema.DROPPED_FILE), os.O_WRONLY | os.O_CREAT)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(manifest.encode({"rollouts": rollouts_by_reason}).ljust(_DROPPED_BYTES))
+
+    def write_description(self, finished: bool = False) -> None:
+        content = {"engine": asdict(self.engine), "finished": finished, "files": self._closed_files}
+        manifest.write_json(self.path / schema.WRITER_FILE, content)
+
+    def sync(self) -> None:
+        if self._segment:
+            self._segment.sync()
+
+    def close(self, finished: bool = True) -> None:
+        self.flush()
+        self._close_segment()
+        if self._events:
+            self._close_file(self._events)
+            self._events = None
+        self.write_description(finished)
+
+    def _close_segment(self) -> None:
+        if self._segment:
+            self._close_file(self._segment)
+            self._segment = None
+
+    def _close_file(self, file: FrameWriter) -> None:
+        file.sync()
+        file.close()
+        self._closed_files[file.path.name] = file.size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close(finished=error is None)
+
+
+def _claim_directory(trace: Path) -> tuple[int, Path]:
+    """mkdir is atomic, on network file systems too, so no two writers get one number."""
+    number = 0
+    while True:
+        with suppress(FileExistsError):
+            path = trace / schema.writer_name(number)
+            path.mkdir(mode=0o700)
+            return number, path
+        number += 1
