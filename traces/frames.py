@@ -14,6 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 import zstandard
 
+from rolltape.traces.columns import token_count
 from rolltape.traces.errors import DamagedTraceError
 
 _MARKER = struct.pack("<II", 0x184D2A5B, 16)
@@ -44,13 +45,15 @@ class FrameWriter:
     def __init__(self, path: Path, schema: pa.Schema, level: int = 1) -> None:
         self.path = path
         self.size = 0
+        self._count_tokens = token_count if "token_ids" in schema.names else len
         self._compressor = zstandard.ZstdCompressor(level=level, write_checksum=True)
         self._schema_frame = self._framed(schema.serialize(), 0, 0)
         self._file = open(path, "wb", buffering=0, opener=private)  # noqa: SIM115
 
-    def append(self, batch: pa.RecordBatch, tokens: int = 0) -> None:
-        """Writes a whole frame, or raises and leaves the file as it was."""
-        data = (b"" if self.size else self._schema_frame) + self._framed(batch.serialize(), batch.num_rows, tokens)
+    def append(self, *batches: pa.RecordBatch) -> None:
+        """Writes a frame for each, or raises and leaves the file as it was."""
+        framed = [self._framed(batch.serialize(), batch.num_rows, self._count_tokens(batch)) for batch in batches]
+        data = b"".join(framed if self.size else [self._schema_frame, *framed])
         written = 0
         try:
             while written < len(data):

@@ -88,19 +88,21 @@ class Steps:
         prompts = pc.sum(pc.list_value_length(self.starts["prompt_token_ids"])).as_py()
         return len(self.tokens["keys"]) + (prompts or 0)
 
-    def select(self, keys: Array, invert: bool = False) -> Self:
-        """Only these rollouts, or with `invert` only the others."""
-        starts, ends = (
-            table.filter(np.isin(table["key"].to_numpy(), keys, invert=invert)) for table in (self.starts, self.ends)
-        )
-        rows = np.flatnonzero(np.isin(self.tokens["keys"], keys, invert=invert))
+    def without(self, keys: Array) -> Self:
+        starts, ends = (table.filter(~np.isin(table["key"].to_numpy(), keys)) for table in (self.starts, self.ends))
+        # Tokens whose rollout never started, or is already stored, go too.
+        rows = np.flatnonzero(np.isin(self.tokens["keys"], starts["key"].to_numpy()))
         return type(self)(starts, ends, {name: array.take(rows, axis=0) for name, array in self.tokens.items()})
 
-    def assemble(self) -> pa.RecordBatch:
-        """Sorts the tokens into rollouts. Those that have no end are partial."""
-        starts = self.starts.sort_by("key")
+    def assemble(self, only: Array | None = None) -> pa.RecordBatch:
+        """Sorts the tokens into rollouts, all or `only` those with these keys. One that has no end is partial."""
+        started = self.starts["key"].to_numpy()
+        rows = np.argsort(started)
+        starts = self.starts.take(rows if only is None else rows[np.isin(started[rows], only)])
         keys = starts["key"].to_numpy()
-        ends = self.ends.take(pc.index_in(starts["key"], value_set=self.ends["key"].combine_chunks()))
+        # A later end corrects an earlier one.
+        last_ends = {key: row for row, key in enumerate(self.ends["key"].to_numpy().tolist())}
+        ends = self.ends.take(pa.array([last_ends.get(key) for key in keys.tolist()], pa.int64()))
         order, lengths = self._rollout_order(keys, ends["length"].fill_null(2**31 - 1).to_numpy())
         tokens = {name: array.take(order, axis=0) for name, array in self.tokens.items() if name != "keys"}
 

@@ -12,7 +12,6 @@ from typing import Self
 import pyarrow as pa
 
 from rolltape.traces import manifest, schema
-from rolltape.traces.columns import token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.frames import FrameWriter, private
 from rolltape.traces.rollout import Rollout, to_batch
@@ -53,14 +52,17 @@ class TraceWriter:
         if waiting:
             self.add_batch(to_batch(waiting))
 
-    def add_batch(self, batch: pa.RecordBatch) -> None:
+    def add_batch(self, *batches: pa.RecordBatch) -> None:
+        """Stores them all, or raises and stores none."""
+        if not batches:
+            return
         if self._segment and self._segment.size >= self._segment_bytes:
             self._close_segment()
             self.write_description()
         if self._segment is None:
             self._segment = FrameWriter(self.path / schema.segment_name(next(self._segment_numbers)), schema.ROLLOUTS)
-        self._segment.append(batch, token_count(batch))
-        self.stored += batch.num_rows
+        self._segment.append(*batches)
+        self.stored += sum(map(len, batches))
 
     def add_events(self, events: list[Event]) -> None:
         if events:

@@ -1,0 +1,26 @@
+"""Digests by which two engines can tell that they hold the same tokenizer, or the same weights."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from rolltape.traces.columns import Array
+
+# Leading rows of the input embedding: every tensor-parallel layout keeps them on rank 0, and no back end repacks them.
+WEIGHT_ROWS = 512
+
+
+def tokenizer_digest(vocabulary: dict[str, int]) -> str:
+    return _digest(json.dumps(sorted(vocabulary.items())).encode())
+
+
+def weights_digest(rows: Array) -> str:
+    """Rounds to bfloat16 first, so that a checkpoint has one digest in float32 and bfloat16. Not so in float16."""
+    bits = np.ascontiguousarray(rows[:WEIGHT_ROWS], np.float32).view(np.uint32)
+    to_nearest_even = 0x7FFF + ((bits >> 16) & 1)
+    return _digest(((bits + to_nearest_even) >> 16).astype("<u2").tobytes())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
