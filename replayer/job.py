@@ -1,0 +1,110 @@
+"""The contract between the driver and a back end, which usually runs in another environment.
+
+A back end is a package with a function `run(job, reporter)`. It checks its settings before it starts an engine, replays
+`job.rollouts()` under their own ids, and writes them to `job.output` as one more writer.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.frames import private
+from rolltape.traces.reader import Trace
+from rolltape.traces.rollout import Rollout, from_batch
+
+Mode = Literal["forced", "score", "free"]
+Backend = Literal["vllm_backend", "reference", "http_backend"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Rollouts that one engine, started once, can replay."""
+
+    backend: Backend
+    source: str
+    # Every one of these has generated tokens, and none is marked unreplayable.
+    ids: list[str]
+    output: str
+    model: str
+    mode: Mode = "forced"
+    # vLLM arguments taken from the recording. A back end leaves out those that it lacks, and reports that.
+    carried: dict[str, Any] = field(default_factory=dict)
+    # The user's settings, which win. A key that the back end lacks is an error.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # Weight version to checkpoint or LoRA adapter. A version that is absent uses `model`.
+    weights: dict[int, str] = field(default_factory=dict)
+    cold: bool = False
+    # False when the user means to replay on other weights, or another tokenizer, than were recorded.
+    check_identity: bool = True
+    top_k: int | None = None  # None: each rollout's own
+    recorded: Engine = field(default_factory=Engine)
+    events: list[Event] = field(default_factory=list)
+    # The writers in `source` that hold the ids; only one when weights changed. Empty: any.
+    writers: list[str] = field(default_factory=list)
+    salvage: bool = False
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.carried | self.settings
+
+    def rollouts(self) -> Iterator[Rollout]:
+        """Streams the rollouts in stored order. Each call starts again."""
+        trace = Trace(self.source, self.salvage)
+        wanted = set(self.ids)
+        for chunk in trace.chunks:
+            if wanted and (not self.writers or chunk.source.name in self.writers):
+                batch = trace.read(chunk)
+                found = wanted.intersection(batch["id"].to_pylist())
+                for rollout in from_batch(batch.filter(pc.is_in(batch["id"], pa.array(found, pa.string())))):
+                    if rollout.id in wanted:
+                        wanted.remove(rollout.id)
+                        yield rollout
+
+    def save(self, path: Path) -> None:
+        with open(path, "w", opener=private) as file:
+            json.dump(vars(self) | {"recorded": asdict(self.recorded), "events": list(map(asdict, self.events))}, file)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        values = json.loads(path.read_text())
+        values["weights"] = {int(version): location for version, location in values["weights"].items()}
+        values["recorded"] = Engine.from_json(values["recorded"])
+        values["events"] = [Event(**event) for event in values["events"]]
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """Appends messages to a file that the driver follows. It can be pickled, and used from any thread or process."""
+
+    path: Path
+
+    def ready(self) -> None:
+        """The engine has started and passed its checks."""
+        self._send("ready")
+
+    def progress(self, tokens: int) -> None:
+        """This many more generated tokens have been replayed."""
+        self._send("progress", tokens=tokens)
+
+    def skip(self, rollout: str, why: str) -> None:
+        """This engine cannot replay the rollout, or failed on it. Equal reasons are counted together."""
+        self._send("skip", rollout=rollout, why=why)
+
+    def not_reproduced(self, what: str, rollout: str | None = None) -> None:
+        """Completes "replayed without ...", for one rollout or for the whole job."""
+        self._send("not_reproduced", rollout=rollout, what=what)
+
+    def fatal(self, message: str) -> None:
+        """The worker does this for a RolltapeError that `run` raises; call it only from another process."""
+        self._send("fatal", message=message)
+
+    def _send(self, kind: str, **values: Any) -> None:
+        with open(self.path, "ab", buffering=0, opener=private) as file:
+            file.write(json.dumps({"kind": kind} | values).encode() + b"\n")
