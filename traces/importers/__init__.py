@@ -1,0 +1,1 @@
+"""Turns dumps into traces. Each format is one module; dumps.py lists them."""

@@ -1,0 +1,55 @@
+"""The rows of a Parquet file as records, so that any format may come as Parquet."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rolltape.traces.columns import flat_values, lengths_of, offsets_of
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers.record import Record
+
+# Free-form objects, which Parquet holds as JSON text.
+_JSON_COLUMNS = ("sampling", "lora", "engine", "trace")
+_BATCH_ROWS = 128
+
+
+def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
+    for number, values in enumerate(_rows(path, file), 1):
+        record = Record(values, f"{path}, row {number}")
+        for name in _JSON_COLUMNS:
+            if isinstance(values.get(name), str):
+                try:
+                    values[name] = json.loads(values[name])
+                except (ValueError, RecursionError):
+                    record.refuse(name, "a JSON object", values[name])
+        yield record
+
+
+def _rows(path: Path, file: BinaryIO) -> Iterator[dict[str, Any]]:
+    try:
+        table = pq.ParquetFile(file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False)
+        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+            batch.validate(full=True)
+            columns = {name: _cells(batch[n]) for n, name in enumerate(batch.schema.names) if _is_used(batch[n])}
+            yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
+        raise RolltapeError(f"{path} is cut off, damaged or not Parquet: {error}") from error
+
+
+def _is_used(column: pa.Array) -> bool:
+    return bool(column.null_count < len(column))
+
+
+def _cells(column: pa.Array) -> list[Any]:
+    """Lists of numbers stay arrays: turning them into Python objects would take most of the time."""
+    if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        kind = column.type.value_type
+        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        if numeric and not column.null_count and not column.flatten().null_count:
+            values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
+            return [values[offsets[row] : offsets[row + 1]] for row in range(len(column))]
+    return list(column.to_pylist())

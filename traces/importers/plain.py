@@ -1,0 +1,120 @@
+"""rolltape's own JSONL and Parquet, which exporters.py writes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.importers.record import INT32_MAX, Record
+from rolltape.traces.importers.settings import read_engine, read_sampling
+from rolltape.traces.importers.sink import Imported, TraceNotes, WriterNotes
+from rolltape.traces.importers.top import padded_top, read_top
+from rolltape.traces.rollout import Rollout
+from rolltape.traces.secrets import scrub
+
+_TEXTS = ("cache_salt", "unreplayable", "finish_reason")
+_LABELS = ("request_id", "group")
+
+
+class Plain:
+    name = "rolltape"
+
+    def __init__(self) -> None:
+        self._last_engine: tuple[object, Engine] = (None, Engine())
+
+    @staticmethod
+    def recognises(record: Record) -> bool:
+        return len(record.values.keys() & {"prompt_token_ids", "token_ids", "logprobs"}) >= 2
+
+    def read(self, record: Record) -> Iterator[Imported]:
+        notes = _notes(record.child("trace")) if record.has("trace") else None
+        yield Imported(_rollout(record), self._engine(record), writer=record.integer("writer") or 0, notes=notes)
+
+    def _engine(self, record: Record) -> Engine:
+        given, model = record.child("engine"), record.text("model")
+        if self._last_engine[0] != (given.values, model):
+            merged = Record(given.values | ({"model": model} if model else {}), given.place, given.prefix)
+            self._last_engine = (given.values, model), read_engine(merged)
+        return self._last_engine[1]
+
+
+def _rollout(record: Record) -> Rollout:
+    prompt, token_ids = record.integers("prompt_token_ids"), record.integers("token_ids")
+    tokens = len(token_ids)
+    logprobs, unknown = record.floats("logprobs", tokens)
+    optional: dict[str, Any] = {name: record.text(name) for name in _TEXTS if name in record.values}
+    optional |= {name: record.label(name) for name in _LABELS if name in record.values}
+    optional |= {name: record.number(name) for name in ("reward", "time") if name in record.values}
+    for name, length in (("ranks", tokens), ("picked_ids", tokens), ("preempted_at", None)):
+        if record.values.get(name) is not None:
+            optional[name] = record.integers(name, length, low=-1)
+    if record.has("entropies"):
+        optional["entropies"] = record.floats("entropies", tokens, logprobs=False)[0]
+    if record.has("lora"):
+        optional["lora"] = scrub(record.child("lora").values)
+    sampling = read_sampling(record.child("sampling"))
+    if record.has("seed"):
+        sampling |= read_sampling(record.holding("seed", record.values["seed"]))
+    optional |= _top(record, tokens) | _versions(record, tokens) | {"cached_tokens": record.integer("cached_tokens")}
+    return Rollout(record.label("id") or "", prompt, token_ids, logprobs, unknown, sampling=sampling, **optional)
+
+
+def _top(record: Record, tokens: int) -> dict[str, Any]:
+    if not record.has("top_logprobs"):
+        return {}
+    width = record.integer("top_k") or 0
+    if record.has("top_ids"):
+        ids = record.integers("top_ids", tokens * width, low=-1)
+        logprobs, _ = record.floats("top_logprobs", tokens * width)
+        return padded_top(record, "top_ids", ids, logprobs, np.full(tokens, width), width)
+    listed = record.items("top_logprobs")
+    if listed and len(listed) != tokens:
+        record.fail("top_logprobs", f"has {len(listed):,} entries where {tokens:,} are needed")
+    return read_top(record, "top_logprobs", listed, width) if len(listed) == tokens else {}
+
+
+def _versions(record: Record, tokens: int) -> dict[str, Any]:
+    if not record.has("versions"):
+        return one_version(record.integer("weight_version"))
+    versions = record.integers("versions", low=-INT32_MAX)
+    starts = record.integers("version_starts", len(versions))
+    if (tokens and not len(starts)) or starts[:1].any() or (np.diff(starts, append=tokens) < 0).any():
+        record.fail("version_starts", f"must rise from 0 and stay within the {tokens:,} tokens")
+    return {"versions": versions, "version_starts": starts}
+
+
+def one_version(version: int | None) -> dict[str, Any]:
+    """Rollout's fields for tokens that were all sampled under one weight version."""
+    return {} if version is None else {"versions": np.array([version]), "version_starts": np.zeros(1, np.int32)}
+
+
+def _notes(trace: Record) -> TraceNotes:
+    replay = trace.child("replay")
+    replay.typed("complete", "true or false", bool)
+    for name in ("skipped", "not_reproduced"):
+        if name in replay.values:
+            _counts(replay.require(name).child(name))
+    return TraceNotes([_writer_notes(writer) for writer in trace.children("writers")], _without_credentials(replay))
+
+
+def _without_credentials(replay: Record) -> dict[str, Any]:
+    return replay.values | ({"source": scrub(replay.text("source"))} if replay.has("source") else {})
+
+
+def _writer_notes(writer: Record) -> WriterNotes:
+    events = [
+        Event(
+            time=event.require("time", "kind", "weight_version").number("time") or 0.0,
+            kind=event.text("kind") or "",
+            weight_version=event.integer("weight_version", low=-INT32_MAX) or 0,
+            details=event.child("details").values,
+        )
+        for event in writer.children("events")
+    ]
+    finished = writer.typed("finished", "true or false", bool) is not False
+    return WriterNotes(read_engine(writer.child("engine")), finished, _counts(writer.child("dropped")), events)
+
+
+def _counts(record: Record) -> dict[str, int]:
+    return {reason: record.require(reason).integer(reason, high=2**63) or 0 for reason in record.values}

@@ -1,0 +1,152 @@
+"""One object of a dump, read field by field. Whatever is wrong is reported by file, line and field."""
+
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from rolltape.traces.columns import Array
+from rolltape.traces.errors import RolltapeError
+
+INT32_MAX = 2**31 - 1
+# What vLLM's HTTP API sends for -inf, which JSON lacks.
+HTTP_MINUS_INFINITY = -9999.0
+_SPELLED_OUT = ("NaN", "Infinity", "-Infinity")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A getter returns None for a field that is absent or null; `require` rules that out."""
+
+    values: dict[str, Any]
+    place: str  # "dump.jsonl, line 3"
+    prefix: str = ""  # the way here from the line's own object: "response.choices[0]."
+
+    def has(self, *names: str) -> bool:
+        return all(self.values.get(name) is not None for name in names)
+
+    def fail(self, name: str, problem: str) -> NoReturn:
+        raise RolltapeError(f"{self.place}: `{self.prefix}{name}` {problem}.")
+
+    def refuse(self, name: str, expected: str, found: Any) -> NoReturn:
+        shown = f"a {type(found).__name__}" if isinstance(found, list | dict) else json.dumps(found, default=repr)
+        self.fail(name, f"must be {expected}, not {shown if len(shown) <= 40 else shown[:40] + '…'}")
+
+    def require(self, *names: str) -> Self:
+        for name in names:
+            if self.values.get(name) is None:
+                self.fail(name, "is missing")
+        return self
+
+    def typed(self, name: str, expected: str, *kinds: type) -> Any:
+        value = self.values.get(name)
+        if value is not None and type(value) not in kinds:
+            self.refuse(name, expected, value)
+        return value
+
+    def text(self, name: str) -> str | None:
+        value: str | None = self.typed(name, "text", str)
+        if value and not value.isascii() and value.encode(errors="replace").decode() != value:
+            self.refuse(name, "valid Unicode", value)
+        return value
+
+    def label(self, name: str) -> str | None:
+        """Text, or a whole number that serves as a name."""
+        return str(self.values[name]) if type(self.values.get(name)) is int else self.text(name)
+
+    def integer(self, name: str, low: int = 0, high: int = INT32_MAX) -> int | None:
+        value = self.values.get(name)
+        if value is not None and not _is_whole(value, low, high):
+            self.refuse(name, f"a whole number from {low} to {high}", value)
+        return None if value is None else int(value)
+
+    def number(self, name: str) -> float | None:
+        value = self.values.get(name)
+        return None if value is None else self._float(name, value)
+
+    def items(self, name: str) -> list[Any]:
+        return list(self.typed(name, "a list", list, np.ndarray) if self.has(name) else [])
+
+    def child(self, name: str) -> "Record":
+        """An object inside this one; empty if it is absent."""
+        return Record(self.typed(name, "an object", dict) or {}, self.place, f"{self.prefix}{name}.")
+
+    def children(self, name: str) -> list["Record"]:
+        return [self.holding(f"{name}[{n}]", item).child(f"{name}[{n}]") for n, item in enumerate(self.items(name))]
+
+    def holding(self, name: str, value: Any) -> "Record":
+        """A record with this one field, for checking a value that was dug out or put together."""
+        return Record({name: value}, self.place, self.prefix)
+
+    def integers(self, name: str, length: int | None = None, low: int = 0) -> Array:
+        values = self._sequence(name, length)
+        array = _packed(values, "i")
+        if array is None or (len(array) and array.min() < low):
+            for position, value in enumerate(values := _plain(values)):
+                if not _is_whole(value, low, INT32_MAX):
+                    self.refuse(f"{name}[{position}]", f"a whole number from {low} to {INT32_MAX}", value)
+            return np.array(values, np.int32)
+        return array
+
+    def flags(self, name: str, length: int) -> Array:
+        values = _plain(self._sequence(name, length))
+        if values.count(0) + values.count(1) != length:
+            position = next(n for n, value in enumerate(values) if value not in (0, 1))
+            self.refuse(f"{name}[{position}]", "0, 1, true or false", values[position])
+        return np.array(values, bool)
+
+    def floats(self, name: str, length: int | None = None, logprobs: bool = True) -> tuple[Array, Array | None]:
+        """The values as float32, and which of them are null, if any."""
+        values = self._sequence(name, length)
+        array, unknown = _packed(values, "d"), None
+        if array is None:
+            values = _plain(values)
+            unknown = np.array([value is None for value in values], bool)
+            known = (np.nan if value is None else value for value in values)
+            array = np.array([v if type(v) is float else self._float(f"{name}[{n}]", v) for n, v in enumerate(known)])
+        if len(array) and not np.abs(array).max() < -HTTP_MINUS_INFINITY:
+            array = self._extremes(name, array, logprobs)
+        return array.astype(np.float32), unknown if unknown is not None and unknown.any() else None
+
+    def _extremes(self, name: str, array: Array, logprobs: bool) -> Array:
+        for position in np.flatnonzero((array > _FLOAT32_MAX) & (array != np.inf))[:1]:
+            self.refuse(f"{name}[{position}]", "within float32's range", float(array[position]))
+        # jq, for one, rewrites -Infinity as the lowest double.
+        return np.where((array < -_FLOAT32_MAX) | (logprobs & (array == HTTP_MINUS_INFINITY)), -np.inf, array)
+
+    def _float(self, name: str, value: Any) -> float:
+        if not (type(value) is float or _is_whole(value, -(2**64), 2**64) or value in _SPELLED_OUT):
+            self.refuse(name, "a number", value)
+        return float(value)
+
+    def _sequence(self, name: str, length: int | None) -> Any:
+        values = self.require(name).typed(name, "a list", list, np.ndarray)
+        if length is not None and len(values) != length:
+            self.fail(name, f"has {len(values):,} entries where {length:,} are needed")
+        return values
+
+
+def _is_whole(value: Any, low: int, high: int) -> bool:
+    """pandas writes 3 as 3.0 once a column has a gap."""
+    return (type(value) is int or (type(value) is float and value.is_integer())) and low <= value <= high
+
+
+def _plain(values: list[Any] | Array) -> list[Any]:
+    return values if isinstance(values, list) else list(values.tolist())
+
+
+def _packed(values: list[Any] | Array, code: str) -> Array | None:
+    """The quick way to an array, or None where the entries need a look one by one."""
+    if isinstance(values, np.ndarray):
+        fits = values.ndim == 1 and values.dtype.kind != "b" and np.can_cast(values.dtype, code)
+        return values.astype(code) if fits else None
+    try:
+        array = np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+    except (struct.error, OverflowError):
+        return None
+    # struct takes true and false for 1 and 0.
+    suspects = (array <= 1 if code == "i" else array >= 0).nonzero()[0].tolist()
+    return None if bool in map(type, map(values.__getitem__, suspects)) else array

@@ -1,0 +1,75 @@
+"""Checks the sampling parameters and the engine that a dump names, and keeps credentials out of them."""
+
+import math
+from dataclasses import fields
+from typing import Any
+
+from rolltape.traces.engine import Engine
+from rolltape.traces.importers.record import Record
+from rolltape.traces.secrets import scrub
+
+# vLLM's sampling parameters: the range of each number, and the kind of everything else.
+_NUMBERS = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-1e6, 1e6),
+    "frequency_penalty": (-1e6, 1e6),
+    "repetition_penalty": (0, 1e6),
+}
+_INTEGERS = {"top_k": -1, "min_tokens": 0, "max_tokens": 0, "seed": -(2**63)}
+_TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids")
+_KINDS: dict[str, tuple[Any, ...]] = {
+    "ignore_eos": ("true or false", bool),
+    "include_stop_str_in_output": ("true or false", bool),
+    "stop": ("text or a list", str, list),
+    "bad_words": ("a list", list),
+    "logit_bias": ("an object", dict),
+    "structured_outputs": ("an object", dict),
+}
+SAMPLING_NAMES = frozenset([*_NUMBERS, *_INTEGERS, *_TOKEN_LISTS, *_KINDS])
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_MAPPINGS = ("packages", "arguments", "config")
+
+
+def read_sampling(record: Record) -> dict[str, Any]:
+    """Keeps parameters that rolltape does not know, so that a replay can name what it did not reproduce."""
+    sampling = {name: _parameter(record, name) for name in record.values}
+    if others := sampling.keys() - SAMPLING_NAMES:
+        sampling |= scrub({name: sampling[name] for name in others})
+    return {name: value for name, value in sampling.items() if value is not None or name in ("max_tokens", *others)}
+
+
+def _parameter(record: Record, name: str) -> Any:
+    if name in _NUMBERS:
+        low, high = _NUMBERS[name]
+        if (value := record.number(name)) is not None and not low <= value <= high:
+            record.refuse(name, f"from {low:g} to {high:g}", value)
+        return value
+    if name in _INTEGERS:
+        return record.integer(name, _INTEGERS[name], 2**63 - 1)
+    if name in _TOKEN_LISTS and record.has(name):
+        return record.integers(name).tolist()
+    if name == "logit_bias":
+        biases = record.child(name)
+        for token in biases.values:
+            if not (token.isdecimal() and len(token) < 10 and math.isfinite(biases.require(token).number(token) or 0)):
+                biases.fail(token, "must be a token id with a finite number")
+    return record.typed(name, *_KINDS[name]) if name in _KINDS else record.values[name]
+
+
+def read_engine(record: Record) -> Engine:
+    described: dict[str, Any] = {
+        known.name: record.child(known.name).values if known.name in _MAPPINGS else record.text(known.name)
+        for known in fields(Engine)
+    }
+    for package in described["packages"]:
+        record.child("packages").text(package)
+    return Engine(**scrub(described) | {"dtype": dtype_name(described["dtype"])})
+
+
+def dtype_name(spelled: str | None) -> str | None:
+    """The noise floor goes by this name, so "fp32" must not pass for an unknown dtype."""
+    name = spelled and spelled.lower().removeprefix("torch.")
+    return name and _DTYPES.get(name, name)
