@@ -1,0 +1,22 @@
+"""Locks that a child process can inherit, so that one stays held until an orphaned child has gone too."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def locked(path: Path, when_taken: Callable[[], None]) -> Iterator[int]:
+    """Yields the lock's descriptor. If another process holds it, calls `when_taken`, which may raise, and waits."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            when_taken()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
