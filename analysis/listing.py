@@ -1,0 +1,123 @@
+"""A table of rollouts that can fetch any of them: of one trace here, and of a pair in a Comparison."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltape.analysis.alignment import Rules
+from rolltape.analysis.cache import Result, cached
+from rolltape.analysis.inspection import Inspection, inspect
+from rolltape.analysis.rows import ROWS, lone_rows
+from rolltape.analysis.scanning import Progress, scan
+from rolltape.analysis.side import Matched, Side, sides_of
+from rolltape.traces.columns import Array
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import Trace
+from rolltape.traces.rollout import Rollout, from_batch
+
+TraceLike = Trace | str | os.PathLike[str]
+Fetched = tuple[Rollout, pa.RecordBatch] | None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The arrays cover the compared tokens: as far as the token ids agree, and none if a side is absent."""
+
+    id: str
+    baseline: Rollout | None
+    candidate: Rollout | None
+    delta: Array  # NaN or infinite where a side is
+    floor: Array
+    divergent: Array
+    edge_flip: Array
+    first_divergence: int | None  # can be len(delta): where the token ids or the lengths differ
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    baseline: Trace
+    candidate: Trace | None
+    rollouts: pa.Table
+    rules: Rules
+
+    @cached_property
+    def sides(self) -> tuple[Side, Side | None]:
+        return sides_of(self.baseline, self.candidate, self.rules.free)
+
+    def pair(self, id: str) -> Pair:
+        row = pc.index(self.rollouts["id"], id).as_py()
+        if row < 0:
+            raise RolltapeError(f"there is no rollout with the id {id!r}.")
+        return next(self.pairs([row]))
+
+    def pairs(self, rows: Iterable[int]) -> Iterator[Pair]:
+        """These rows of `rollouts`, in the order given."""
+        for row, one, other in self._fetched(rows):
+            arrays = [np.empty(0, dtype) for dtype in (np.float32, np.float32, bool, bool)]
+            if one and other:
+                arrays = token_arrays(inspect(one[1], other[1], self.rules))
+            delta, floor, divergent, flips = arrays
+            rollouts = one[0] if one else None, other[0] if other else None
+            yield Pair(row["id"], *rollouts, delta, floor, divergent, flips, row["first_divergence"])
+
+    def matched(self, rows: Iterable[int]) -> Iterator[Matched]:
+        return (Matched(one and one[1], other and other[1]) for _, one, other in self._fetched(rows))
+
+    def _fetched(self, rows: Iterable[int]) -> Iterator[tuple[dict[str, Any], Fetched, Fetched]]:
+        described = [self.rollouts.slice(row, 1).to_pylist()[0] for row in rows]
+        baselines, candidates = (
+            _fetch(side, [(row[f"{name}_chunk"], row[f"{name}_row"]) for row in described])
+            for name, side in zip(("baseline", "candidate"), self.sides, strict=True)
+        )
+        return zip(described, baselines, candidates, strict=True)
+
+
+def token_arrays(seen: Inspection) -> list[Array]:
+    """Each compared token's delta, its floor, whether it is a divergence and whether it is an edge flip."""
+    divergent, flipped = np.zeros((2, len(seen.floors)), bool)
+    divergent[seen.divergent] = flipped[seen.deltas.edge_flips] = True
+    with np.errstate(invalid="ignore", over="ignore"):
+        return [seen.deltas.candidate - seen.deltas.baseline, seen.deltas.floor, divergent, flipped]
+
+
+def _fetch(side: Side | None, places: list[tuple[int | None, int]]) -> list[Fetched]:
+    """The rollout at each (chunk, row), whole and slim. Each chunk is read once."""
+    found: list[Fetched] = [None] * len(places)
+    wanted: dict[int, list[int]] = {}
+    for index, (chunk, _) in enumerate(places):
+        if chunk is not None:
+            wanted.setdefault(chunk, []).append(index)
+    for chunk, indices in wanted.items():
+        assert side
+        rows = np.array([places[index][1] for index in indices])
+        batch = side.trace.read(side.trace.chunks[chunk]).take(rows)
+        slim = side.slim(batch, chunk, rows)
+        for row, (index, rollout) in enumerate(zip(indices, from_batch(batch), strict=True)):
+            found[index] = rollout, slim.slice(row, 1)
+    return found
+
+
+def opened(trace: TraceLike) -> Trace:
+    return trace if isinstance(trace, Trace) else Trace(trace)
+
+
+def numbered(batches: list[pa.RecordBatch]) -> pa.Table:
+    table = pa.Table.from_batches(batches, ROWS)
+    return table.append_column("row", pa.array(np.arange(len(table), dtype=np.int32)))
+
+
+def list_trace(trace: TraceLike, progress: Progress | None = None) -> Listing:
+    """Lists one trace's rollouts."""
+    alone = opened(trace)
+
+    def compute() -> Result:
+        rows = scan(*sides_of(alone, None, False), lambda matched: lone_rows(matched, None), progress)
+        return numbered(list(rows)), {}
+
+    return Listing(alone, None, cached([alone], None, compute)[0], Rules())

@@ -1,0 +1,72 @@
+"""A summary as the text that `diff` prints."""
+
+import pyarrow as pa
+
+from rolltape.analysis.findings import counted
+from rolltape.analysis.summary import Summary
+from rolltape.traces.text import printable
+
+_SHOWN = """mean_abs_diff abs_diff_p99 max_abs_diff mean_delta k3_kl mult_prob_error rollout_probs_diff_mean kl_new_old
+ratio_new_old ess clip_rate_ppo clip_rate_gspo top1_agreement baseline_entropy candidate_entropy reward
+candidate_reward"""
+_BY_VERSION = ["mean_abs_diff", "k3_kl", "clip_rate_ppo", "clip_rate_gspo", "candidate_entropy", "reward"]
+_VERSIONS_SHOWN = 12
+
+
+def describe(summary: Summary) -> str:
+    compared = f"{counted(summary.rollouts, 'rollout')}, {counted(summary.tokens, 'token')}"
+    lines = [f"{summary.verdict}: {compared}" + (", each up to its fork" if summary.mode == "free" else "")]
+    said = {finding.message for finding in summary.findings}
+    lines += [f"  {reason}" for reason in summary.reasons if reason not in said]
+    for finding in summary.findings:
+        example = f" See {_place(finding.rollout, finding.position)}." if finding.rollout else ""
+        lines.append(f"  {finding.code}: {finding.message}{example}")
+    if summary.worst and summary.verdict == "diverged":
+        lines.append(f"  First divergence of the worst rollout: {_place(*summary.worst.values())}.")
+    if summary.floor_factor != 1:
+        lines.append(f"  The control trace scales the noise floor by {summary.floor_factor:.3g}.")
+    return "\n".join([*lines, "", *_metric_lines(summary), *_version_lines(summary)])
+
+
+def _place(rollout: str, position: int | None) -> str:
+    return f"rollout {printable(rollout)}" + ("" if position is None else f", position {position}")
+
+
+def _metric_lines(summary: Summary) -> list[str]:
+    rows = [["metric", "value", "95% interval"]]
+    for name in filter(summary.metrics.__contains__, _SHOWN.split()):
+        label = f"{name} (epsilon {summary.epsilon:g})" if name.startswith("clip_rate") else name
+        rows.append([label, _number(summary.metrics[name]), " to ".join(map(_number, summary.intervals.get(name, [])))])
+    return _table(rows)
+
+
+def _version_lines(summary: Summary) -> list[str]:
+    versions = summary.by_weight_version
+    if len(versions) < 2:
+        return []
+    worst = sorted(versions, key=lambda version: -version["metrics"]["mean_abs_diff"])[:_VERSIONS_SHOWN]
+    names = [name for name in _BY_VERSION if name in summary.metrics]
+    rows = [["weight version", "tokens", *names]]
+    for version in sorted(worst, key=lambda version: version["weight_version"]):
+        figures = [_number(version["metrics"][name]) if name in version["metrics"] else "" for name in names]
+        rows.append([str(version["weight_version"]), f"{version['tokens']:,}", *figures])
+    note = f"These are the {len(worst)} worst of {len(versions):,} weight versions; --json has them all."
+    return ["", *_table(rows), *([note] if len(worst) < len(versions) else [])]
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if 0.9 < value < 1.1 else f"{value:.3g}"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def tabulate(result: pa.Table) -> str:
+    columns = [[_cell(value) for value in column.to_pylist()] for column in result.columns]
+    return "\n".join(_table([list(map(printable, result.column_names)), *map(list, zip(*columns, strict=True))]))
+
+
+def _cell(value: object) -> str:
+    return "NULL" if value is None else f"{value:.7g}" if isinstance(value, float) else printable(str(value))

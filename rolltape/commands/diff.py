@@ -1,0 +1,58 @@
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+
+from rolltape.commands.common import Baseline, Candidate, Json, Salvage, progress_bar, reading, say, show, show_json
+
+Limits = Annotated[
+    list[str] | None,
+    typer.Option("--limit", metavar="LIMIT", help="Fail unless a metric is within it, as in 'k3_kl<=0.001'."),
+]
+Exact = Annotated[bool, typer.Option("--exact", help="Fail unless the verdict is identical.")]
+RequireAll = Annotated[bool, typer.Option("--require-all", help="Fail if a rollout or a token was not compared.")]
+Control = Annotated[
+    str | None, typer.Option(metavar="TRACE", help="A replay of the baseline that you trust; it sets the noise floor.")
+]
+Epsilon = Annotated[float, typer.Option(help="The clip range of the clip rates.")]
+Free = Annotated[bool, typer.Option("--free", help="The candidate chose its own tokens: compare up to each fork.")]
+
+
+def run(
+    baseline: Baseline,
+    candidate: Candidate,
+    json: Json = False,
+    limit: Limits = None,
+    exact: Exact = False,
+    require_all: RequireAll = False,
+    control: Control = None,
+    epsilon: Epsilon = 0.2,
+    free: Free = False,
+    salvage: Salvage = False,
+) -> None:
+    """Compare two traces. Exits with 1 if they diverge or fail a limit.
+
+    Example: rolltape diff baseline candidate --limit 'k3_kl<=0.001'
+    """
+    from rolltape.analysis.comparison import compare
+    from rolltape.analysis.gate import failures, parse_limit
+    from rolltape.analysis.wording import describe
+
+    limits = [parse_limit(text) for text in limit or []]
+    with (
+        reading(baseline, salvage) as one,
+        reading(candidate, salvage) as other,
+        nullcontext() if control is None else reading(control, salvage) as trusted,
+        progress_bar("comparing") as progress,
+    ):
+        comparison = compare(one, other, control=trusted, epsilon=epsilon, free=free, progress=progress)
+    failed = failures(comparison, limits, exact, require_all)
+    if json:
+        dropped = {"baseline": one.dropped, "candidate": other.dropped}
+        notes = {"failures": failed, "warnings": one.warnings() + other.warnings(), "dropped": dropped}
+        show_json(comparison.summary.to_json() | notes)
+    else:
+        show(describe(comparison.summary))
+    if failed:
+        say(f"failed: {'; '.join(failed)}.")
+        raise typer.Exit(1)
