@@ -1,0 +1,129 @@
+"""Loads the reference model. Runs inside the reference's environment."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from rolltape.replayer.reference.settings import ModelSettings
+from rolltape.traces.columns import Array
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.identity import WEIGHT_ROWS, tokenizer_digest, weights_digest
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_DTYPES = {"float32": torch.float32, "float": torch.float32, "bfloat16": torch.bfloat16}
+_DTYPES |= {"float16": torch.float16, "half": torch.float16}
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class CastHead(torch.nn.Module):  # type: ignore[misc]
+    """An output layer with its own copy of the weights, since the input embedding may share the original."""
+
+    def __init__(self, head: Any, dtype: Any) -> None:
+        super().__init__()
+        self.weight = head.weight.detach().to(dtype)
+        self.bias = None if head.bias is None else head.bias.detach().to(dtype)
+
+    def forward(self, hidden: Any) -> Any:
+        return torch.nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
+
+
+def load_model(settings: ModelSettings) -> Any:
+    # Trainers run a checkpoint in its own dtype. Most CPUs are several times faster in float32.
+    dtype = {"cuda": "auto", "cpu": torch.float32}[DEVICE] if settings.dtype == "auto" else _dtype(settings.dtype)
+    is_adapter = settings.checkpoint is not None and (Path(settings.checkpoint) / "adapter_config.json").is_file()
+    full = None if is_adapter else settings.checkpoint
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            full or settings.model,
+            revision=None if full else settings.revision,
+            config=load_config(settings),
+            dtype=dtype,
+            device_map="auto" if DEVICE == "cuda" else None,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        if is_adapter:
+            model.load_adapter(settings.checkpoint)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _unloadable(settings.checkpoint or settings.model, error) from error
+    if settings.head_dtype not in (None, "model") and _dtype(settings.head_dtype) != model.dtype:
+        model.set_output_embeddings(CastHead(model.get_output_embeddings(), _dtype(settings.head_dtype)))
+    return model.eval().requires_grad_(False)
+
+
+def load_config(settings: ModelSettings) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise _unloadable(settings.model, error) from error
+    for name, value in settings.hf_overrides.items():
+        _override(config.get_text_config(), name, value)
+    return config
+
+
+def _override(config: Any, name: str, value: Any) -> None:
+    # transformers 5 gathers under `rope_parameters` what older configurations spell in two other ways.
+    rope = getattr(config, "rope_parameters", None)
+    if rope and name == "rope_theta":
+        config.rope_parameters = rope | {name: value}
+    elif rope and name in ("rope_scaling", "rope_parameters"):
+        unscaled = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        config.rope_parameters = unscaled | {"rope_type": (value or {}).get("type", "default")} | (value or {})
+    elif hasattr(config, name):
+        setattr(config, name, value)
+    else:
+        raise RolltapeError(f"the model's configuration has no `{name}`. Take it out of hf_overrides.")
+
+
+def model_digest(model: Any, held_as: str | None = None) -> str:
+    """The digest that an engine reports which holds these weights in the dtype `held_as`."""
+    rows = model.get_input_embeddings().weight[:WEIGHT_ROWS]
+    return weights_digest((rows.half() if held_as == "float16" else rows).float().cpu().numpy())
+
+
+def vocabulary_digest(settings: ModelSettings) -> str | None:
+    """None where the tokenizer is not at hand, as in many saved checkpoints; scoring needs only ids."""
+    tokenizer = settings.tokenizer or settings.model
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            tokenizer,
+            revision=settings.revision if tokenizer == settings.model else None,
+            trust_remote_code=settings.trust_remote_code,
+        )
+    except (OSError, ValueError):
+        return None
+    # Without its files, transformers makes up a tokenizer that has only the special tokens.
+    vocabulary = loaded.get_vocab()
+    return tokenizer_digest(vocabulary) if len(vocabulary) > len(loaded.all_special_tokens) else None
+
+
+def unscorable(model: Any, token_ids: Array, first: int) -> str | None:
+    config = model.config.get_text_config()
+    if first == 0:
+        return "the prompt is empty"
+    if token_ids.min() < 0 or token_ids.max() >= config.vocab_size:
+        return "a token is outside the model's vocabulary"
+    learned_positions = not getattr(config, "rope_parameters", None)
+    if learned_positions and len(token_ids) - 1 > getattr(config, "max_position_embeddings", len(token_ids)):
+        return "longer than the model's context"
+    return None
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(name: str | None) -> Any:
+    if name not in _DTYPES:
+        raise RolltapeError(f"unknown dtype {name!r}. Use float32, bfloat16 or float16.")
+    return _DTYPES[name]
+
+
+def _unloadable(name: str, error: Exception) -> RolltapeError:
+    reason = str(error).strip().partition("\n")[0]
+    return RolltapeError(f"transformers cannot load {name}: {reason}")

@@ -1,0 +1,28 @@
+"""A model's next-token distributions, small enough to pass between processes and to rescore many times."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rolltape.traces.columns import Array
+
+# The likeliest tokens are kept exactly, and the rest of the vocabulary as a histogram of its logits.
+EXACT = 128
+BINS = 64
+BIN_WIDTH = 0.2
+
+# The value at which each sampling parameter leaves the distribution alone.
+NEUTRAL = {"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+def temperature_of(sampling: dict[str, Any]) -> float:
+    """What vLLM divides the logits by: greedy requests report at 1, and very low temperatures are raised."""
+    temperature = sampling.get("temperature") or 0
+    return 1.0 if temperature < 1e-5 else max(float(temperature), 0.01)
+
+
+@dataclass(frozen=True)
+class Sketch:
+    own: Array  # [tokens]; the logit of the token that was generated
+    ids: Array  # [tokens, EXACT]
+    logits: Array  # [tokens, EXACT + BINS], largest first; a bin holds the mean of its members
+    counts: Array  # [tokens, EXACT + BINS]; how many tokens each column stands for

@@ -1,0 +1,46 @@
+"""Lays sequences out as a prefix tree, so that whatever they share is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rolltape.traces.columns import Array
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Nodes are in depth-first order: node j is node i or one of its ancestors exactly when j <= i < ends[j]."""
+
+    token_ids: Array  # [nodes]
+    depths: Array  # [nodes]; the token's position in its sequences
+    ends: Array  # [nodes]; where the node's descendants end
+    paths: list[Array]  # for each sequence, the node of each of its tokens
+
+
+def build_tree(sequences: Sequence[Array]) -> Tree:
+    size = sum(map(len, sequences))
+    token_ids, depths, ends = (np.empty(size, np.int64) for _ in range(3))
+    path, count = np.empty(0, np.int64), 0
+    paths = [path] * len(sequences)
+    # In sorted order, each sequence shares the most with the one before it.
+    for index in sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index])):
+        sequence = sequences[index]
+        shared = common_prefix(token_ids[path], sequence)
+        ends[path[shared:]] = count
+        new = np.arange(count, count + len(sequence) - shared)
+        token_ids[new], depths[new] = sequence[shared:], np.arange(shared, len(sequence))
+        paths[index] = path = np.concatenate([path[:shared], new])
+        count += len(new)
+    ends[path] = count
+    return Tree(token_ids[:count], depths[:count], ends[:count], paths)
+
+
+def sort_key(token_ids: Array) -> bytes:
+    return token_ids.astype(">u4").tobytes()
+
+
+def common_prefix(one: Array, other: Array) -> int:
+    length = min(len(one), len(other))
+    differing = np.flatnonzero(one[:length] != other[:length])
+    return int(differing[0]) if len(differing) else length
