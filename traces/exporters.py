@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.importers.files import CODECS
+from rolltape.traces.importers.jsonl import CODECS
 from rolltape.traces.importers.record import HTTP_MINUS_INFINITY
-from rolltape.traces.reader import Trace
+from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
 from rolltape.traces.schema import ROLLOUTS
 
@@ -61,10 +61,7 @@ def export(
 def _parts(trace: Trace, progress: Callable[[int, int], None] | None) -> Iterator[_Part]:
     """Each batch with the fields that its rows share."""
     writers = [{name: value for name, value in asdict(source).items() if name != "name"} for source in trace.sources]
-    plain = all(source.finished and not source.dropped and not source.events for source in trace.sources)
-    plain &= all(
-        source.engine == Engine(model=source.engine.model, **_brief(source.engine)) for source in trace.sources
-    )
+    plain = all(map(_is_told_by_lines, trace.sources))
     notes = None if plain and not trace.replay else {"writers": writers, "replay": trace.replay}
     numbers = {source: number for number, source in enumerate(trace.sources)} if len(writers) > 1 else {}
     done, total = 0, trace.token_count
@@ -78,6 +75,11 @@ def _parts(trace: Trace, progress: Callable[[int, int], None] | None) -> Iterato
             yield batch, shared
         if progress:
             progress(done := done + chunk.tokens, total)
+
+
+def _is_told_by_lines(source: Source) -> bool:
+    brief = Engine(model=source.engine.model, **_brief(source.engine))
+    return source.finished and not source.dropped and not source.events and source.engine == brief
 
 
 def _brief(engine: Engine) -> dict[str, Any]:

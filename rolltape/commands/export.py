@@ -19,4 +19,4 @@ def run(trace: TracePath, output: OutputFile, force: Force = False, salvage: Sal
 
     with reading(trace, salvage) as opened, progress_bar("exporting") as progress:
         export(opened, output, force=force, progress=progress)
-    say(f"wrote {output}.")
+    say(f"Wrote {output}.")

@@ -14,7 +14,9 @@ from rolltape.traces.importers.record import Record
 
 # Free-form objects, which Parquet holds as JSON text.
 _JSON_COLUMNS = ("sampling", "lora", "engine", "trace")
-_BATCH_ROWS = 128
+_MAX_BATCH_ROWS = 256
+_BATCH_VALUES = 2**21
+MAX_ROW_VALUES = 2**26
 
 
 def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
@@ -32,12 +34,23 @@ def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
 def _rows(path: Path, file: BinaryIO) -> Iterator[dict[str, Any]]:
     try:
         table = pq.ParquetFile(file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False)
-        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+        for batch in table.iter_batches(_batch_rows(path, table.metadata), use_threads=False):
             batch.validate(full=True)
             columns = {name: _cells(batch[n]) for n, name in enumerate(batch.schema.names) if _is_used(batch[n])}
             yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
         raise RolltapeError(f"{path} is cut off, damaged or not Parquet: {error}") from error
+
+
+def _batch_rows(path: Path, metadata: pq.FileMetaData) -> int:
+    """Parquet packs a run of equal values into a few bytes, so the file's size says nothing about memory."""
+    widest = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        values = sum(group.column(number).num_values for number in range(group.num_columns))
+        widest = max(widest, values // max(group.num_rows, 1))
+    if widest > MAX_ROW_VALUES:
+        raise RolltapeError(f"{path} has rows of over {MAX_ROW_VALUES:,} values. Put one rollout in a row.")
+    return min(_MAX_BATCH_ROWS, _BATCH_VALUES // widest + 1)
 
 
 def _is_used(column: pa.Array) -> bool:
@@ -49,7 +62,8 @@ def _cells(column: pa.Array) -> list[Any]:
     if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
         kind = column.type.value_type
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        if numeric and not column.null_count and not column.flatten().null_count:
+        if numeric and not column.flatten().null_count:
             values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
-            return [values[offsets[row] : offsets[row + 1]] for row in range(len(column))]
+            rows = zip(column.is_valid().to_pylist(), offsets, offsets[1:], strict=False)
+            return [values[start:end] if present else None for present, start, end in rows]
     return list(column.to_pylist())

@@ -1,14 +1,15 @@
 """rolltape's own JSONL and Parquet, which exporters.py writes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rolltape.traces.engine import Engine, Event
+from rolltape.traces.importers.format import Format, Imported, TraceNotes, WriterNotes, one_version
 from rolltape.traces.importers.record import INT32_MAX, Record
 from rolltape.traces.importers.settings import read_engine, read_sampling
-from rolltape.traces.importers.sink import Imported, TraceNotes, WriterNotes
 from rolltape.traces.importers.top import padded_top, read_top
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
@@ -17,23 +18,23 @@ _TEXTS = ("cache_salt", "unreplayable", "finish_reason")
 _LABELS = ("request_id", "group")
 
 
-class Plain:
+class Plain(Format):
     name = "rolltape"
+    ids_are_given = True
 
     def __init__(self) -> None:
         self._last_engine: tuple[object, Engine] = (None, Engine())
 
-    @staticmethod
-    def recognises(record: Record) -> bool:
+    def recognises(self, record: Record) -> bool:
         return len(record.values.keys() & {"prompt_token_ids", "token_ids", "logprobs"}) >= 2
 
-    def read(self, record: Record) -> Iterator[Imported]:
+    def read(self, record: Record, path: Path) -> Iterator[Imported]:
         notes = _notes(record.child("trace")) if record.has("trace") else None
         yield Imported(_rollout(record), self._engine(record), writer=record.integer("writer") or 0, notes=notes)
 
     def _engine(self, record: Record) -> Engine:
         given, model = record.child("engine"), record.text("model")
-        if self._last_engine[0] != (given.values, model):
+        if self._last_engine[0] != (given.free_form(), model):
             merged = Record(given.values | ({"model": model} if model else {}), given.place, given.prefix)
             self._last_engine = (given.values, model), read_engine(merged)
         return self._last_engine[1]
@@ -52,7 +53,7 @@ def _rollout(record: Record) -> Rollout:
     if record.has("entropies"):
         optional["entropies"] = record.floats("entropies", tokens, logprobs=False)[0]
     if record.has("lora"):
-        optional["lora"] = scrub(record.child("lora").values)
+        optional["lora"] = scrub(record.child("lora").free_form())
     sampling = read_sampling(record.child("sampling"))
     if record.has("seed"):
         sampling |= read_sampling(record.holding("seed", record.values["seed"]))
@@ -84,11 +85,6 @@ def _versions(record: Record, tokens: int) -> dict[str, Any]:
     return {"versions": versions, "version_starts": starts}
 
 
-def one_version(version: int | None) -> dict[str, Any]:
-    """Rollout's fields for tokens that were all sampled under one weight version."""
-    return {} if version is None else {"versions": np.array([version]), "version_starts": np.zeros(1, np.int32)}
-
-
 def _notes(trace: Record) -> TraceNotes:
     replay = trace.child("replay")
     replay.typed("complete", "true or false", bool)
@@ -99,7 +95,7 @@ def _notes(trace: Record) -> TraceNotes:
 
 
 def _without_credentials(replay: Record) -> dict[str, Any]:
-    return replay.values | ({"source": scrub(replay.text("source"))} if replay.has("source") else {})
+    return replay.free_form() | ({"source": scrub(replay.text("source"))} if replay.has("source") else {})
 
 
 def _writer_notes(writer: Record) -> WriterNotes:
@@ -108,7 +104,7 @@ def _writer_notes(writer: Record) -> WriterNotes:
             time=event.require("time", "kind", "weight_version").number("time") or 0.0,
             kind=event.text("kind") or "",
             weight_version=event.integer("weight_version", low=-INT32_MAX) or 0,
-            details=event.child("details").values,
+            details=event.child("details").free_form(),
         )
         for event in writer.children("events")
     ]

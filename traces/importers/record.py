@@ -2,10 +2,12 @@
 
 import json
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
+import orjson
 
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
@@ -68,7 +70,7 @@ class Record:
         return None if value is None else self._float(name, value)
 
     def items(self, name: str) -> list[Any]:
-        return list(self.typed(name, "a list", list, np.ndarray) if self.has(name) else [])
+        return _plain(self._sequence(name, None)) if self.has(name) else []
 
     def child(self, name: str) -> "Record":
         """An object inside this one; empty if it is absent."""
@@ -76,6 +78,14 @@ class Record:
 
     def children(self, name: str) -> list["Record"]:
         return [self.holding(f"{name}[{n}]", item).child(f"{name}[{n}]") for n, item in enumerate(self.items(name))]
+
+    def free_form(self) -> dict[str, Any]:
+        """All fields, once it is certain that a trace can hold them as JSON."""
+        try:
+            orjson.dumps(self.values, option=orjson.OPT_PASSTHROUGH_DATETIME)
+        except TypeError as error:
+            raise RolltapeError(f"{self.place}: `{self.prefix[:-1]}` is not plain JSON: {error}.") from error
+        return self.values
 
     def holding(self, name: str, value: Any) -> "Record":
         """A record with this one field, for checking a value that was dug out or put together."""
@@ -93,9 +103,12 @@ class Record:
 
     def flags(self, name: str, length: int) -> Array:
         values = _plain(self._sequence(name, length))
-        if values.count(0) + values.count(1) != length:
-            position = next(n for n, value in enumerate(values) if value not in (0, 1))
-            self.refuse(f"{name}[{position}]", "0, 1, true or false", values[position])
+        with suppress(TypeError, ValueError):
+            if (packed := np.frombuffer(bytes(values), np.uint8)).max(initial=0) <= 1:
+                return packed.view(bool)
+        for position, value in enumerate(values):
+            if type(value) not in (bool, int, float) or value not in (0, 1):
+                self.refuse(f"{name}[{position}]", "0, 1, true or false", value)
         return np.array(values, bool)
 
     def floats(self, name: str, length: int | None = None, logprobs: bool = True) -> tuple[Array, Array | None]:
@@ -118,7 +131,9 @@ class Record:
         return np.where((array < -_FLOAT32_MAX) | (logprobs & (array == HTTP_MINUS_INFINITY)), -np.inf, array)
 
     def _float(self, name: str, value: Any) -> float:
-        if not (type(value) is float or _is_whole(value, -(2**64), 2**64) or value in _SPELLED_OUT):
+        if not (
+            type(value) is float or _is_whole(value, -(2**64), 2**64) or (type(value) is str and value in _SPELLED_OUT)
+        ):
             self.refuse(name, "a number", value)
         return float(value)
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import fields
 from typing import Any
 
+from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.engine import Engine
 from rolltape.traces.importers.record import Record
 from rolltape.traces.secrets import scrub
@@ -29,13 +30,24 @@ _KINDS: dict[str, tuple[Any, ...]] = {
 }
 SAMPLING_NAMES = frozenset([*_NUMBERS, *_INTEGERS, *_TOKEN_LISTS, *_KINDS])
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _MAPPINGS = ("packages", "arguments", "config")
+_MAX_CHECKED = 16
+_checked: dict[str, dict[str, Any]] = {}
 
 
 def read_sampling(record: Record) -> dict[str, Any]:
     """Keeps parameters that rolltape does not know, so that a replay can name what it did not reproduce."""
-    sampling = {name: _parameter(record, name) for name in record.values}
+    # A dump repeats a few sets of parameters many times, each time with another seed.
+    key = repr(record.free_form() | {"seed": None})
+    if key not in _checked:
+        if len(_checked) == _MAX_CHECKED:
+            _checked.clear()
+        _checked[key] = _check_sampling(record)
+    return _checked[key] | ({"seed": _parameter(record, "seed")} if record.has("seed") else {})
+
+
+def _check_sampling(record: Record) -> dict[str, Any]:
+    sampling = {name: _parameter(record, name) for name in record.values if name != "seed"}
     if others := sampling.keys() - SAMPLING_NAMES:
         sampling |= scrub({name: sampling[name] for name in others})
     return {name: value for name, value in sampling.items() if value is not None or name in ("max_tokens", *others)}
@@ -51,6 +63,9 @@ def _parameter(record: Record, name: str) -> Any:
         return record.integer(name, _INTEGERS[name], 2**63 - 1)
     if name in _TOKEN_LISTS and record.has(name):
         return record.integers(name).tolist()
+    if name in ("stop", "bad_words") and isinstance(record.values[name], list):
+        for position, text in enumerate(record.items(name)):
+            record.holding(f"{name}[{position}]", text).require(f"{name}[{position}]").text(f"{name}[{position}]")
     if name == "logit_bias":
         biases = record.child(name)
         for token in biases.values:
@@ -61,15 +76,9 @@ def _parameter(record: Record, name: str) -> Any:
 
 def read_engine(record: Record) -> Engine:
     described: dict[str, Any] = {
-        known.name: record.child(known.name).values if known.name in _MAPPINGS else record.text(known.name)
+        known.name: record.child(known.name).free_form() if known.name in _MAPPINGS else record.text(known.name)
         for known in fields(Engine)
     }
     for package in described["packages"]:
         record.child("packages").text(package)
     return Engine(**scrub(described) | {"dtype": dtype_name(described["dtype"])})
-
-
-def dtype_name(spelled: str | None) -> str | None:
-    """The noise floor goes by this name, so "fp32" must not pass for an unknown dtype."""
-    name = spelled and spelled.lower().removeprefix("torch.")
-    return name and _DTYPES.get(name, name)

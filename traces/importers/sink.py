@@ -1,11 +1,12 @@
 """Sorts imported rollouts into a trace's writers, one for each engine that the dump names."""
 
-from dataclasses import asdict, dataclass, field, replace
+from collections import Counter
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from rolltape.traces.engine import Engine, Event
+from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers.format import TraceNotes, WriterNotes
 from rolltape.traces.manifest import update_manifest
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.writer import TraceWriter
@@ -16,33 +17,9 @@ _MAX_OPEN_WRITERS = 64
 _MAX_WAITING_TOP_ENTRIES = 2**23
 
 
-@dataclass(frozen=True)
-class WriterNotes:
-    engine: Engine
-    finished: bool = True
-    dropped: dict[str, int] = field(default_factory=dict)
-    events: list[Event] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class TraceNotes:
-    """What an exported trace held besides its rollouts."""
-
-    writers: list[WriterNotes]
-    replay: dict[str, Any]
-
-
-@dataclass
-class Imported:
-    rollout: Rollout  # with an empty id where the dump has none
-    engine: Engine
-    trainer: Rollout | None = None  # the same tokens as the trainer scored them
-    writer: int = 0
-    notes: TraceNotes | None = None
-
-
 class Sink:
     def __init__(self, trace: Path) -> None:
+        self.dropped = Counter[str]()
         self._trace = trace
         self._exports: list[TraceNotes] = []
         self._writers: dict[tuple[int, int, str], TraceWriter] = {}  # by export, writer number and engine
@@ -80,7 +57,8 @@ class Sink:
             writer.engine = replace(known.engine, **{name: v for name, v in asdict(writer.engine).items() if v})
             writer.add_events(known.events)
             if (export, number) not in counted:
-                writer.write_dropped(known.dropped)
+                writer.write_dropped(dict(self.dropped + Counter(known.dropped)))
+                self.dropped.clear()
                 counted.add((export, number))
             writer.close(known.finished)
         if replay := next((export.replay for export in self._exports if export.replay), None):

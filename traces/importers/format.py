@@ -1,0 +1,63 @@
+"""What a format's module provides, and what it yields."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.importers.record import Record
+from rolltape.traces.rollout import Rollout
+
+
+@dataclass(frozen=True)
+class WriterNotes:
+    engine: Engine
+    finished: bool = True
+    dropped: dict[str, int] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TraceNotes:
+    """What an exported trace held besides its rollouts."""
+
+    writers: list[WriterNotes]
+    replay: dict[str, Any]
+
+
+@dataclass
+class Imported:
+    rollout: Rollout  # with an empty id where the dump has none
+    engine: Engine
+    trainer: Rollout | None = None  # the same tokens as the trainer scored them
+    writer: int = 0
+    notes: TraceNotes | None = None
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A record that holds no rollout. The trace counts these by reason."""
+
+    reason: str
+
+
+class Format(ABC):
+    name: str
+    # Ids that the user chose must be unique. Those that a format puts together are numbered when they repeat.
+    ids_are_given = False
+
+    @abstractmethod
+    def recognises(self, record: Record) -> bool:
+        """Whether a file that starts with this record is in this format."""
+
+    @abstractmethod
+    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]: ...
+
+
+def one_version(version: int | None) -> dict[str, Any]:
+    """Rollout's fields for tokens that were all sampled under one weight version."""
+    return {} if version is None else {"versions": np.array([version]), "version_starts": np.zeros(1, np.int32)}

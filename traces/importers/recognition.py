@@ -1,0 +1,55 @@
+"""Tells a file's format from its name and its first record, or says why it cannot be imported."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers.format import Format
+from rolltape.traces.importers.http_log import HttpLog
+from rolltape.traces.importers.jsonl import json_records
+from rolltape.traces.importers.nemo_rl import NemoRL
+from rolltape.traces.importers.parquet import parquet_records
+from rolltape.traces.importers.pipelinerl import PipelineRL
+from rolltape.traces.importers.plain import Plain
+from rolltape.traces.importers.prime_rl import PrimeRL
+from rolltape.traces.importers.record import Record
+from rolltape.traces.importers.run_batch import BatchInput, BatchOutput
+from rolltape.traces.importers.slime import Slime, slime_records
+
+_RECORD_INSTEAD = "Record the job instead: rolltape record -o TRACE -- COMMAND"
+# By the fields of verl's rollout_data_dir, TRL's completions, NeMo-RL's validation dumps and chat logs.
+_TEXT_ONLY = ({"input", "output"}, {"prompt", "completion"}, {"prompt", "response"}, {"content"}, {"messages"})
+
+
+class NoRolloutsError(RolltapeError):
+    """A sound file that holds something else. In a folder, it is passed over."""
+
+
+def all_formats() -> list[Format]:
+    inputs = BatchInput()
+    return [NemoRL(), PrimeRL(), Plain(), PipelineRL(), HttpLog(), inputs, BatchOutput(inputs), Slime()]
+
+
+def records(path: Path, file: BinaryIO) -> Iterator[Record]:
+    suffix = path.suffix.lower()
+    if suffix in (".pkl", ".pickle", ".bin"):
+        raise NoRolloutsError(f"{path} is a pickle, and of those only slime's .pt files are read. {_RECORD_INSTEAD}")
+    return {".parquet": parquet_records, ".pt": slime_records}.get(suffix, json_records)(path, file)
+
+
+def recognise(first: Record, formats: Sequence[Format]) -> Format:
+    for known in formats:
+        if known.recognises(first):
+            return known
+    if "token_ids" not in first.values and any(first.has(*names) for names in _TEXT_ONLY):
+        raise NoRolloutsError(
+            f"{first.place} holds text but no token ids. Text cannot be replayed: it may tokenize differently from "
+            f"what the engine sampled. {_RECORD_INSTEAD}"
+        )
+    found = ", ".join(name[:30] for name in list(first.values)[:12]) or "none"
+    missing = [name for name in ("prompt_token_ids", "token_ids", "logprobs") if not first.has(name)]
+    raise NoRolloutsError(
+        f"{first.place} is in no format that rolltape reads. Its fields: {found}. "
+        f"As plain JSONL it lacks {', '.join(missing)}."
+    )

@@ -1,0 +1,86 @@
+"""slime's .pt files: --save-debug-rollout-data, and --save-debug-train-data with the trainer's logprobs too."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from rolltape.traces.engine import Engine
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers.episode import HAS_IMAGES, Episode, all_unknown, spread
+from rolltape.traces.importers.format import Dropped, Format, Imported, one_version
+from rolltape.traces.importers.record import Record
+from rolltape.traces.importers.torch_file import TorchFile
+
+_ENGINE = Engine(name="sglang")
+_FINISH_REASONS = {"completed": "stop", "truncated": "length", "aborted": "abort", "failed": "error"}
+# The train dump names its fields after a batch's columns.
+_RENAMED = {"response_lengths": "response_length", "loss_masks": "loss_mask", "sample_index": "index"}
+_PER_TOKEN = ("tokens", "loss_mask", "rollout_log_probs", "log_probs", "entropy")
+
+
+def slime_records(path: Path, file: BinaryIO) -> Iterator[Record]:
+    archive = TorchFile(path, file)
+    content = Record(archive.content if isinstance(archive.content, dict) else {}, str(path))
+    if not isinstance(content.values.get("samples"), list):
+        yield content
+        return
+    rewards, budget = content.items("raw_reward"), archive.size
+    for number, sample in enumerate(content.children("samples")):
+        values = {_RENAMED.get(name, name): value for name, value in sample.values.items()}
+        values |= {name: archive.resolve(values.get(name)) for name in _PER_TOKEN}
+        values["dump_id"] = content.label("rollout_id")
+        # The train dump's own `rewards` are normalised within each group.
+        if sample.has("rollout_position") and rewards:
+            values["reward"] = rewards[sample.integer("rollout_position", high=len(rewards) - 1) or 0]
+        # A pickle can name one long list any number of times, at two bytes each.
+        budget -= len(values) + (len(values["tokens"]) if isinstance(values["tokens"], list | np.ndarray) else 0)
+        if budget < 0:
+            raise RolltapeError(f"{path} repeats the same tokens in many samples, which slime never does.")
+        yield Record(values, f"{path}, sample {number}")
+
+
+class Slime(Format):
+    name = "slime"
+
+    def recognises(self, record: Record) -> bool:
+        return record.has("tokens", "response_length")
+
+    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]:
+        token_ids = record.integers("tokens")
+        length = record.require("response_length").integer("response_length", high=len(token_ids)) or 0
+        response = np.arange(len(token_ids)) >= len(token_ids) - length
+        generated = response.copy()
+        if record.has("loss_mask"):
+            generated[response] = record.flags("loss_mask", length)
+        engine, trainer, entropy = (
+            spread(record.floats(name, length), response) if record.has(name) else None
+            for name in ("rollout_log_probs", "log_probs", "entropy")
+        )
+        episode = Episode(
+            token_ids, generated, engine or all_unknown(len(token_ids)), trainer, entropy[0] if entropy else None
+        )
+        yield from episode.rollouts(
+            record,
+            "/".join(filter(None, [record.label("dump_id"), record.label("index")])) or "rollout",
+            _ENGINE,
+            group=record.label("group_index"),
+            # With --reward-key it is an object, and the dump does not say which entry counts.
+            reward=record.number("reward") if type(record.values.get("reward")) in (int, float) else None,
+            finish_reason=_FINISH_REASONS.get(record.text("status") or ""),
+            unreplayable=HAS_IMAGES if _has_images(record) else None,
+            **one_version(_version(record)),
+        )
+
+
+def _has_images(record: Record) -> bool:
+    inputs = record.values.get("multimodal_inputs")
+    return record.has("multimodal_train_inputs") or (isinstance(inputs, dict) and any(inputs.values()))
+
+
+def _version(record: Record) -> int | None:
+    """Known only if every request of the sample ran under the same numbered version."""
+    labels = {label if isinstance(label, str) else "" for label in record.items("weight_versions")}
+    label = labels.pop() if len(labels) == 1 else ""
+    return int(label) if label.isdecimal() and len(label) < 10 else None
