@@ -48,6 +48,7 @@ class Job:
     # The writers in `source` that hold the ids; only one when weights changed. Empty: any.
     writers: list[str] = field(default_factory=list)
     salvage: bool = False
+    server: str | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -87,24 +88,24 @@ class Reporter:
 
     def ready(self) -> None:
         """The engine has started and passed its checks."""
-        self._send("ready")
+        self.send("ready")
 
     def progress(self, tokens: int) -> None:
         """This many more generated tokens have been replayed."""
-        self._send("progress", tokens=tokens)
+        self.send("progress", tokens=tokens)
 
     def skip(self, rollout: str, why: str) -> None:
         """This engine cannot replay the rollout, or failed on it. Equal reasons are counted together."""
-        self._send("skip", rollout=rollout, why=why)
+        self.send("skip", rollout=rollout, why=why)
 
     def not_reproduced(self, what: str, rollout: str | None = None) -> None:
         """Completes "replayed without ...", for one rollout or for the whole job."""
-        self._send("not_reproduced", rollout=rollout, what=what)
+        self.send("not_reproduced", rollout=rollout, what=what)
 
     def fatal(self, message: str) -> None:
         """The worker does this for a RolltapeError that `run` raises; call it only from another process."""
-        self._send("fatal", message=message)
+        self.send("fatal", message=message)
 
-    def _send(self, kind: str, **values: Any) -> None:
+    def send(self, kind: str, **values: Any) -> None:
         with open(self.path, "ab", buffering=0, opener=private) as file:
             file.write(json.dumps({"kind": kind} | values).encode() + b"\n")

@@ -8,15 +8,16 @@ from pathlib import Path
 
 
 @contextmanager
-def locked(path: Path, when_taken: Callable[[], None]) -> Iterator[int]:
+def locked(path: Path, when_taken: Callable[[], None] = lambda: None, shared: bool = False) -> Iterator[int]:
     """Yields the lock's descriptor. If another process holds it, calls `when_taken`, which may raise, and waits."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             when_taken()
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, kind)
         yield descriptor
     finally:
         os.close(descriptor)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rolltape.analysis.cache import cache_root
 from rolltape.replayer.environments.build import build, resolve
-from rolltape.replayer.environments.root import cache_root
 from rolltape.replayer.environments.spec import Package, parse
 from rolltape.replayer.locks import locked
 from rolltape.traces.errors import RolltapeError

@@ -10,8 +10,9 @@ from rolltape.replayer.environments.overlay import overlay_for
 from rolltape.replayer.environments.spec import Package, Server, is_reference, parse
 from rolltape.traces.errors import RolltapeError
 
-# The user's own values win. The CPU back end would otherwise claim much of the machine's memory for its KV cache.
-_CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+# The user's own values win. The CPU back end would otherwise claim much of the machine's memory for its KV cache,
+# and need a C++ compiler for its sampler.
+_CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
 _BUILT_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1"}
 
 
@@ -19,6 +20,7 @@ _BUILT_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1"}
 class Environment:
     python: Path
     overlay: Path
+    is_cpu_build: bool
 
     def variables(self) -> dict[str, str]:
         """The whole environment for a process: this one's, with what the engine needs."""
@@ -43,7 +45,7 @@ def prepare(spec: str | None, say: Callable[[str], None] = lambda text: None) ->
     if isinstance(parsed, Server):
         raise RolltapeError(f"{parsed} is a running server, and nothing can be run inside it. Name an environment.")
     python = cache.obtain(parsed, say) / "bin" / "python" if isinstance(parsed, Package) else parsed.python
-    return Environment(python, overlay_for(python, "transformers" if is_reference(parsed) else "vllm"))
+    return Environment(python, *overlay_for(python, "transformers" if is_reference(parsed) else "vllm"))
 
 
 def download_notice(spec: str | None) -> str | None:

@@ -1,0 +1,108 @@
+"""Turns the selected rollouts into jobs: one for each engine that has to be started."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rolltape.replayer.arguments import carry_over, without_model
+from rolltape.replayer.checkpoints import checkpoints_of, locate
+from rolltape.replayer.environments.spec import Server, is_reference, parse
+from rolltape.replayer.job import Backend, Job
+from rolltape.replayer.options import Options
+from rolltape.replayer.selection import Selected
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import Source, Trace
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    engine: str | None  # the SPEC
+    withheld: list[str]  # recorded arguments that only the user may pass again
+
+    def only(self, ids: list[str]) -> "Task":
+        return replace(self, job=replace(self.job, ids=ids))
+
+
+def plan(trace: Trace, selected: dict[str, Selected], output: Path, options: Options) -> list[Task]:
+    by_source = defaultdict[Source, list[str]](list)
+    for name, rollout in selected.items():
+        if not rollout.unreplayable:
+            by_source[rollout.source].append(name)
+    tasks: dict[str, Task] = {}
+    for source, ids in by_source.items():
+        versions = {version for name in ids for version in selected[name].versions}
+        task = _task(trace, source, ids, versions, output, options)
+        merged = tasks.setdefault(_engine_key(task.job), task)
+        if merged is not task:
+            merged.job.ids.extend(ids)
+            merged.job.writers.append(source.name)
+    return list(tasks.values())
+
+
+def _engine_key(job: Job) -> str:
+    """Equal for writers that one engine can replay together. Weight versions count per writer."""
+    timeline = job.writers if any(event.kind == "weights" for event in job.events) else None
+    digests = [job.recorded.weights_digest, job.recorded.tokenizer_digest]
+    return json.dumps([job.model, job.carried, job.weights, digests, timeline], sort_keys=True)
+
+
+def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], output: Path, options: Options) -> Task:
+    spec = parse(options.engine)
+    backend: Backend = "reference" if is_reference(spec) else "vllm_backend"
+    settings = dict(options.settings)
+    named = settings.pop("model", None) or options.model
+    carried, withheld = carry_over(source.engine, options.pin)
+    if isinstance(spec, Server):
+        if options.pin or options.weights or options.cold:
+            raise RolltapeError(
+                "a running server keeps its own settings and weights. Leave out --pin, --weights, --cold."
+            )
+        backend, carried, withheld = "http_backend", {}, []
+    weights = _weights(source, versions, options, named)
+    model = named or source.engine.model or next(iter(weights.values()), None)
+    if not model:
+        raise RolltapeError(f"{trace.location} does not say which model it is of. Name it with --model.")
+    job = Job(
+        backend=backend,
+        source=trace.location if "://" in trace.location else str(Path(trace.location).absolute()),
+        ids=ids,
+        output=str(output),
+        model=model if isinstance(spec, Server) else locate(model) or model,
+        mode=options.mode,
+        carried=without_model(carried, source.engine.model) if model != source.engine.model else carried,
+        settings=settings,
+        weights=weights,
+        cold=options.cold,
+        check_identity=not options.other_weights,
+        top_k=options.top_k,
+        recorded=source.engine,
+        events=source.events,
+        writers=[source.name],
+        salvage=trace.salvage,
+        server=spec.url if isinstance(spec, Server) else None,
+    )
+    return Task(job, options.engine, [name for name in withheld if name.split(".")[0] not in settings])
+
+
+def _weights(source: Source, used: set[int], options: Options, named_model: str | None) -> dict[int, str]:
+    """Stops where a rollout would meet other weights than it was sampled under: that would read as a divergence."""
+    updates = {event.weight_version for event in source.events if event.kind == "weights"}
+    weights = checkpoints_of(options.weights, sorted({0} | used | updates), source.events)
+    if options.other_weights:
+        return weights
+    if source.engine.arguments.get("load_format") == "dummy" and (0 in used or not used):
+        raise RolltapeError(
+            "the engine started from dummy weights, and rollouts of weight version 0 were sampled under those. "
+            "Leave them out with --where 'weight_version > 0'."
+        )
+    # One version alone is the model's, if the user says so or the trace knows of no other.
+    covered = used if len(used) == 1 and not options.weights and (named_model or not updates) else {0}
+    if missing := sorted(used - covered - weights.keys()):
+        shown = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
+        raise RolltapeError(
+            f"the weights changed during the recording, and there is no checkpoint for weight version {shown}. "
+            "Give them with --weights 'checkpoints/{version}', or select one version with --weight-version."
+        )
+    return weights
