@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolltape.commands.common import Baseline, Candidate, Force, Salvage, progress_bar, reading, say
+from rolltape.commands.diff import Control, Epsilon, Free
+from rolltape.commands.view import Tokenizer
+
+
+def run(
+    baseline: Baseline,
+    candidate: Candidate,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.html", help="Where to write the report.")],
+    rollouts: Annotated[int, typer.Option(min=0, max=1000, help="How many of the worst rollouts to quote.")] = 10,
+    tokenizer: Tokenizer = None,
+    force: Force = False,
+    control: Control = None,
+    epsilon: Epsilon = 0.2,
+    free: Free = False,
+    salvage: Salvage = False,
+) -> None:
+    """Write one self-contained HTML file with the verdict, causes, plots and worst rollouts.
+
+    Example: rolltape report baseline candidate -o report.html
+    """
+    from rolltape.traces.exporters import new_file
+    from rolltape.tui.report import render_report
+    from rolltape.tui.session import Session
+    from rolltape.tui.vocabulary import named_vocabulary
+
+    with new_file(output, force) as draft, reading(baseline, salvage) as first, reading(candidate, salvage) as second:
+        vocabulary = named_vocabulary(tokenizer) if tokenizer else None
+        with progress_bar("comparing") as progress:
+            session = Session.open(first, second, vocabulary, progress, control=control, epsilon=epsilon, free=free)
+        draft.write_text(render_report(session, rollouts), encoding="utf-8")
+    if session.vocabulary.hint:
+        say(f"warning: {session.vocabulary.hint}")
+    say(f"Wrote {output}. It quotes the traces' text and settings: read it before you share it.")

@@ -1,0 +1,50 @@
+from contextlib import nullcontext
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from rolltape.commands.common import Baseline, OptionalCandidate, Salvage, reading
+from rolltape.commands.diff import Control, Epsilon, Free
+
+Tokenizer = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="A hub name (downloaded if need be), a model's directory or a tokenizer.json. "
+        "Default: the trace's, if it is on this machine.",
+    ),
+]
+
+
+class Theme(StrEnum):
+    dark = "dark"
+    light = "light"
+
+
+def run(
+    baseline: Baseline,
+    candidate: OptionalCandidate = None,
+    tokenizer: Tokenizer = None,
+    theme: Annotated[Theme, typer.Option(envvar="ROLLTAPE_THEME", help="The colours to start in.")] = Theme.dark,
+    control: Control = None,
+    epsilon: Epsilon = 0.2,
+    free: Free = False,
+    salvage: Salvage = False,
+) -> None:
+    """Browse a comparison, or one trace, in the terminal.
+
+    Example: rolltape view baseline candidate
+    """
+    from rolltape.traces.reader import Trace
+    from rolltape.tui.launch import browse
+
+    # A recording that has only begun is empty, and can be followed all the same.
+    if candidate is None and not (live := Trace(baseline, salvage)).finished:
+        browse(live, None, tokenizer, theme.value)
+        return
+    with (
+        reading(baseline, salvage) as one,
+        nullcontext() if candidate is None else reading(candidate, salvage) as other,
+    ):
+        browse(one, other, tokenizer, theme.value, control=control, epsilon=epsilon, free=free)

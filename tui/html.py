@@ -1,0 +1,140 @@
+"""The report's parts as HTML. Only `tag` makes markup, and it escapes all else."""
+
+from html import escape
+
+from rich.style import Style
+
+from rolltape.traces.text import printable_lines
+from rolltape.tui.figures import figure
+from rolltape.tui.inspector import inspect
+from rolltape.tui.page import Line
+from rolltape.tui.palette import COLOURS, Colours, roles
+from rolltape.tui.plots import SERIES_ROLES, Bars, Curves, Plot
+from rolltape.tui.scene import Scene
+
+# Tokens quoted on each side of the first divergence.
+_CONTEXT = 200
+_WIDTH, _HEIGHT, _LEFT, _TOP = 370, 120, 52, 8
+
+
+class Html(str):
+    """Markup that is safe to embed."""
+
+
+def tag(name: str, /, *children: str, **attributes: object) -> Html:
+    listed = "".join(f' {key.rstrip("_")}="{_escaped(str(value))}"' for key, value in attributes.items())
+    content = "".join(child if isinstance(child, Html) else _escaped(child) for child in children)
+    return Html(f"<{name}{listed}>{content}</{name}>")
+
+
+def _escaped(text: str) -> str:
+    return escape(printable_lines(text))
+
+
+def table(rows: list[list[str]], header: list[str] | None = None, **attributes: object) -> Html:
+    head = tag("tr", *[tag("th", title) for title in header]) if header else ""
+    return tag("table", head, *[tag("tr", *[tag("td", text) for text in row]) for row in rows], **attributes)
+
+
+def spans(line: Line) -> list[Html]:
+    return [tag("span", span.text, class_=span.role) for span in line]
+
+
+def stylesheet() -> str:
+    """The browser's palette, as classes."""
+    return f"{_rules(COLOURS['light'])}\n@media (prefers-color-scheme: dark) {{\n{_rules(COLOURS['dark'])}\n}}"
+
+
+def _rules(colours: Colours) -> str:
+    variables = "".join(f"--{name}: {colour}; " for name, colour in vars(colours).items())
+    classes = [f".{role} {{ {Style.parse(style).get_html_style()} }}" for role, style in roles(colours).items()]
+    return "\n".join([f":root {{ {variables}}}", *classes])
+
+
+def excerpt(scene: Scene) -> list[Html]:
+    """The text around the first divergence, with the inspector's view of that token."""
+    low, high = scene.opening - _CONTEXT, scene.opening + _CONTEXT
+    parts = []
+    for section in scene.sections():
+        if section.first < high and low < section.last:
+            parts += [tag("h4", section.title), _text(scene, section.first, section.last, low, high)]
+    if scene.branch and scene.fork is not None:
+        fork, branch = scene.origin + scene.fork, scene.branch
+        end = branch.starts[min(_CONTEXT, len(branch.starts) - 1)]
+        ours = _text(scene, fork, scene.length, fork, fork + _CONTEXT)
+        theirs = tag("pre", _broken(branch.text[:end]), "…" * (end < len(branch.text)))
+        sides = [
+            tag("div", tag("h4", f"{side} from the fork"), text)
+            for side, text in (("baseline", ours), ("candidate", theirs))
+        ]
+        parts.append(tag("div", *sides, class_="fork"))
+    inspector = [part for line in inspect(scene, scene.opening, 44) for part in (*spans(line), "\n")]
+    return [tag("div", tag("div", *parts), tag("pre", *inspector, class_="inspector"), class_="rollout")]
+
+
+def _broken(text: str) -> str:
+    return text.replace("↵", "↵\n")
+
+
+def _text(scene: Scene, first: int, last: int, low: int, high: int) -> Html:
+    starts = scene.passage.starts
+    pieces = [
+        tag("span", _broken(text), class_=scene.shade(tokens), title=_tooltip(scene, tokens[-1]))
+        for text, tokens in scene.passage.runs(starts[max(first, low)], starts[min(last, high)])
+    ]
+    return tag("pre", "…" * (first < low), *pieces, "…" * (high < last))
+
+
+def _tooltip(scene: Scene, token: int) -> str:
+    position = token - scene.origin
+    if not (scene.deltas and scene.candidate and 0 <= position < len(scene.deltas.delta)):
+        return f"id {scene.token_ids[token]}"
+    values = {
+        "baseline": scene.baseline.logprobs,
+        "candidate": scene.candidate.logprobs,
+        "delta": scene.deltas.delta,
+        "noise floor": scene.deltas.floor,
+    }
+    return f"token {position}: " + ", ".join(f"{name} {figure(float(each[position]))}" for name, each in values.items())
+
+
+def figure_of(plot: Plot) -> Html:
+    title: list[str] = [plot.title]
+    if isinstance(plot, Bars):
+        marks, labels = _bars(plot), ("", plot.top)
+    else:
+        marks, labels = _curves(plot), (figure(plot.bounds[0]), figure(plot.bounds[1]))
+        named = zip(plot.series, SERIES_ROLES, strict=False) if len(plot.series) > 1 else []
+        title += [tag("small", f"● {name}", class_=role) for name, role in named]
+    bottom = _TOP + _HEIGHT
+    marks.append(tag("path", d=f"M{_LEFT} {_TOP}V{bottom}h{_WIDTH}", class_="axis"))
+    marks += [
+        tag("text", label, x=_LEFT - 6, y=y + 4, class_="y") for label, y in zip(labels, (bottom, _TOP), strict=True)
+    ]
+    marks += [tag("text", label, x=round(_LEFT + share * _WIDTH), y=bottom + 16) for share, label in plot.ticks.items()]
+    drawing = tag(
+        "svg", *marks, viewBox=f"0 0 {_LEFT + _WIDTH + 24} {bottom + 22}", role="img", **{"aria-label": plot.title}
+    )
+    return tag("figure", tag("figcaption", *title), drawing)
+
+
+def _bars(plot: Bars) -> list[Html]:
+    step, heights = _WIDTH / len(plot.heights), plot.heights / (plot.heights.max() or 1) * _HEIGHT
+    return [
+        tag(
+            "path",
+            tag("title", detail),
+            class_=f"bar {role}_bar",
+            d=f"M{_LEFT + step * n:.1f} {_TOP + _HEIGHT}v{-height:.1f}h{step * 0.88:.1f}v{height:.1f}z",
+        )
+        for n, (height, role, detail) in enumerate(zip(heights, plot.roles, plot.details, strict=True))
+    ]
+
+
+def _curves(plot: Curves) -> list[Html]:
+    lines = []
+    for name, role in zip(plot.series, SERIES_ROLES, strict=False):
+        across, up = plot.points(name)
+        points = [f"{x:.1f},{y:.1f}" for x, y in zip(_LEFT + across * _WIDTH, _TOP + (1 - up) * _HEIGHT, strict=True)]
+        lines.append(tag("polyline", points=" ".join(points), class_=role))
+    return lines

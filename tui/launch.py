@@ -1,0 +1,32 @@
+"""Opens the browser."""
+
+import sys
+from functools import partial
+from typing import Any
+
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import Trace
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def browse(
+    baseline: Trace, candidate: Trace | None = None, tokenizer: str | None = None, theme: str = "dark", **comparing: Any
+) -> None:
+    """Returns when the user quits. A `tokenizer` is downloaded if need be; otherwise only local ones are used."""
+    if not has_terminal():
+        raise RolltapeError(
+            "the browser needs a terminal. Run it in one (over SSH: ssh -t), or use rolltape diff, sql or report."
+        )
+    from rolltape.tui.app import Browser
+    from rolltape.tui.session import Session
+    from rolltape.tui.vocabulary import named_vocabulary
+
+    vocabulary = named_vocabulary(tokenizer) if tokenizer else None
+    browser = Browser(partial(Session.open, baseline, candidate, vocabulary, **comparing), theme)
+    if error := browser.run():
+        raise error
+    if browser.return_code:
+        raise RolltapeError("this is a bug in rolltape; please report it with the lines above.")

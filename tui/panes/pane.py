@@ -1,0 +1,39 @@
+"""What the screens share."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual.containers import Vertical
+from textual.message import Message
+from textual.widget import Widget
+
+from rolltape.tui.lane import Job, Lane
+from rolltape.tui.session import Session
+
+Keys = list[tuple[str, str]]
+
+
+@dataclass
+class Jump(Message):
+    """Open a rollout's tokens; without a position, at its first divergence."""
+
+    rollout: str
+    position: int | None = None
+
+
+class Pane(Vertical):
+    TITLE: ClassVar[str]
+    # For the help, most useful first. The status bar shows as many as fit.
+    KEYS: ClassVar[Keys]
+
+    def __init__(self, session: Session, running: list[Job]) -> None:
+        super().__init__(id=self.TITLE.lower())
+        self.session = session
+        self.lane = Lane(self, running)
+
+    def first_focus(self) -> Widget:
+        return next(widget for widget in self.query("*") if widget.can_focus and widget.display)
+
+    def refresh_session(self, session: Session) -> None:
+        """A live trace has grown."""
+        self.session = session

@@ -1,0 +1,191 @@
+"""Every rollout, worst first, above a preview of the one under the cursor."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import pyarrow as pa
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widget import Widget
+from textual.widgets import Input
+
+from rolltape.analysis.findings import counted
+from rolltape.traces.errors import RolltapeError
+from rolltape.tui.lane import Job, Lane
+from rolltape.tui.page import Line, Page, Span, paragraph
+from rolltape.tui.panes.pane import Jump, Keys, Pane
+from rolltape.tui.selection import Selection, columns_of, listed
+from rolltape.tui.session import Session
+from rolltape.tui.table import Table
+from rolltape.tui.token_text import TokenText
+
+# Shown first, while a long list is still being sorted.
+_FIRST_ROWS = 500
+_PROMPTS = {
+    "text": "Text in the prompt or completion",
+    "condition": "A DuckDB condition, such as  tokens > 100 AND reward = 0",
+}
+
+
+class RolloutsPane(Pane):
+    TITLE = "Rollouts"
+    KEYS: ClassVar[Keys] = [
+        ("enter", "open"),
+        ("/", "find text"),
+        ("w", "where"),
+        ("s S", "sort, reverse"),
+        ("esc", "clear"),
+        ("y", "copy row"),
+    ]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("slash", "ask('text')"),
+        Binding("w", "ask('condition')"),
+        Binding("s", "sort_next"),
+        Binding("S", "reverse"),
+        Binding("escape", "clear"),
+    ]
+
+    def __init__(self, session: Session, running: list[Job]) -> None:
+        super().__init__(session, running)
+        self.selection = Selection("severity", True) if session.comparison else Selection("row", session.live)
+        self.table = Table("list")
+        self.preview = TokenText("preview", can_focus=False)
+        self._status = Page(self._draw_status, "list-status")
+        self._input = Input(id="filter", compact=True)
+        self._previews = Lane(self, running)
+        self._asking = "text"
+        self._error = ""
+
+    def compose(self) -> ComposeResult:
+        yield from (self._status, self._input, self.table, self.preview)
+
+    def on_mount(self) -> None:
+        self._input.display = False
+        if len(self.session.listing.rollouts) > 100 * _FIRST_ROWS:
+            self._select(self.selection, limit=_FIRST_ROWS)
+        else:
+            self._select(self.selection)
+
+    def refresh_session(self, session: Session) -> None:
+        super().refresh_session(session)
+        if not self.lane.job:
+            self._select(self.selection, keep_cursor=True)
+
+    @property
+    def picked(self) -> str | None:
+        row = self.table.row
+        return row["id"] if row else None
+
+    def point_at(self, rollout: str) -> str:
+        """Moves the cursor to a rollout if it is listed, and says where in the list that is."""
+        if rollout != self.picked:
+            if not self.picked or (place := self.table.data["id"].index(rollout).as_py()) < 0:
+                return ""
+            self.table.action_go(place)
+        return f"{self.table.cursor + 1:,} of {len(self.table.data):,}"
+
+    def neighbour(self, rollout: str, direction: int) -> str | None:
+        if self.point_at(rollout):
+            self.table.action_move(direction)
+        return None if self.picked == rollout else self.picked
+
+    def first_focus(self) -> Widget:
+        return self._input if self._input.display else self.table
+
+    def on_show(self) -> None:
+        self.table.action_move(0)
+        self.on_table_moved()
+
+    def on_table_moved(self) -> None:
+        if self.display and (rollout := self.picked):
+            session = self.session
+            self._previews.start("Reading", lambda job: session.scene(rollout), self.preview.show)
+
+    def _select(self, selection: Selection, limit: int | None = None, keep_cursor: bool = False) -> None:
+        session = self.session
+
+        def show(table: pa.Table) -> None:
+            # On the top row the cursor stays on top, where a live trace's newest rollouts arrive.
+            held = self.table.row if keep_cursor and self.table.cursor else None
+            self.selection = selection
+            titles = columns_of(session)
+            titles[selection.column] += " ▼" if selection.descending else " ▲"
+            place = max(table["id"].index(held["id"]).as_py(), 0) if held else 0
+            self.table.show(table, ({"mark": ""} if session.comparison else {}) | titles, place)
+            self.preview.visible = bool(len(table))
+            if not keep_cursor:
+                self._close_input()
+            self._status.redraw()
+            if limit or session is not self.session:
+                self._select(selection, keep_cursor=True)
+
+        label = "Searching" if selection.text else "Sorting"
+        self.lane.start(label, lambda job: listed(session, selection.rows(session, job, limit)), show, self._refuse)
+
+    def _refuse(self, error: RolltapeError) -> None:
+        self._show_error(str(error).split("\n\n")[0])
+
+    def _show_error(self, message: str) -> None:
+        self._error = message
+        self._status.set_class(bool(message), "failed")
+        self._status.redraw()
+
+    def _close_input(self) -> None:
+        if self._input.display:
+            if self._input.has_focus:
+                self.screen.set_focus(self.table)
+            self._input.display = False
+        self._show_error("")
+
+    def _draw_status(self, width: int) -> list[Line]:
+        if self._error:
+            return paragraph(self._error, width, "lower")
+        shown, total = len(self.table.data), len(self.session.listing.rollouts)
+        text, condition = self.selection.text, self.selection.condition
+        line = [Span((f"{shown:,} of " if text or condition else "") + counted(total, "rollout"), "heading")]
+        if text:
+            line += [Span(" holding ", "muted"), Span(text, "accent")]
+        if condition:
+            line += [Span(" where ", "muted"), Span(condition, "accent")]
+        if self.selection.column == "severity" and self.selection.descending:
+            line += [Span(", worst first", "muted")]
+        return [line]
+
+    def action_ask(self, field: str) -> None:
+        self._asking = field
+        self._input.placeholder, self._input.value = _PROMPTS[field], getattr(self.selection, field)
+        self._input.display = True
+        # At once, so that no key typed ahead is taken for a command.
+        self.screen.set_focus(self._input)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        if self._asking == "text":
+            self._select(replace(self.selection, text=event.value))
+        else:
+            self._select(replace(self.selection, condition=event.value.strip()))
+
+    def action_clear(self) -> None:
+        if self._input.display:
+            self.lane.stop()
+            self._close_input()
+        else:
+            self._select(replace(self.selection, condition="", text=""))
+
+    def action_sort_next(self) -> None:
+        names = list(columns_of(self.session))
+        self._sort(names[(names.index(self.selection.column) + 1) % len(names)])
+
+    def action_reverse(self) -> None:
+        self._sort(self.selection.column)
+
+    def on_table_header_clicked(self, event: Table.HeaderClicked) -> None:
+        self._sort("severity" if event.column == "mark" else event.column)
+
+    def _sort(self, column: str) -> None:
+        again, earliest_first = column == self.selection.column, column in ("id", "first_divergence", "mean_logprob")
+        descending = not self.selection.descending if again else not earliest_first
+        self.selection = replace(self.selection, column=column, descending=descending)
+        self._select(self.selection)
+
+    def on_table_chosen(self, event: Table.Chosen) -> None:
+        self.post_message(Jump(event.row["id"]))

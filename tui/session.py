@@ -1,0 +1,79 @@
+"""What is being browsed: the traces, their comparison, and the vocabulary that spells their tokens."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rolltape.analysis.comparison import Comparison, compare
+from rolltape.analysis.listing import Listing, list_trace
+from rolltape.analysis.scanning import Progress
+from rolltape.diagnosis.result import Diagnosis
+from rolltape.traces.reader import Trace
+from rolltape.tui.scene import Scene
+from rolltape.tui.vocabulary import Vocabulary, vocabulary_of
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    listing: Listing
+    vocabulary: Vocabulary
+
+    @classmethod
+    def open(
+        cls,
+        baseline: Trace,
+        candidate: Trace | None,
+        vocabulary: Vocabulary | None,
+        progress: Progress | None = None,
+        **comparing: Any,
+    ) -> Self:
+        """`comparing` are the options of `compare`."""
+        if candidate:
+            listing: Listing = compare(baseline, candidate, progress=progress, **comparing)
+        else:
+            listing = list_trace(baseline, progress)
+        return cls(listing, vocabulary or vocabulary_of([trace.engine for trace in (baseline, candidate) if trace]))
+
+    @property
+    def comparison(self) -> Comparison | None:
+        return self.listing if isinstance(self.listing, Comparison) else None
+
+    @property
+    def traces(self) -> dict[str, Trace]:
+        baseline, candidate = self.listing.baseline, self.listing.candidate
+        return {"baseline": baseline, "candidate": candidate} if candidate else {"trace": baseline}
+
+    @property
+    def live(self) -> bool:
+        return not self.comparison and not self.listing.baseline.finished
+
+    def warnings(self) -> list[str]:
+        found = [warning for trace in self.traces.values() for warning in trace.warnings()]
+        return found + ([self.vocabulary.hint] if self.vocabulary.hint else [])
+
+    def first_rollout(self) -> str | None:
+        """The worst of a comparison, or the first of one trace."""
+        if self.comparison and (worst := self.comparison.summary.worst):
+            return str(worst["rollout"])
+        return self.listing.rollouts["id"][0].as_py() if len(self.listing.rollouts) else None
+
+    def scene(self, rollout: str) -> Scene:
+        return Scene(self.vocabulary, self.listing.pair(rollout), bool(self.comparison))
+
+    def diagnose(self) -> Diagnosis | None:
+        """The tests that need only the traces: looking at a result never loads a model."""
+        if not self.comparison or self.comparison.verdict != "diverged":
+            return None
+        from rolltape.diagnosis.diagnose import diagnose
+
+        return diagnose(self.comparison, use_model=False)
+
+    def grown(self, progress: Progress) -> Self:
+        """The live trace as it is now; this very session if nothing has changed."""
+        before = self.listing.baseline
+        now = Trace(before.location, before.salvage)
+        if now.digest == before.digest:
+            return self
+        # A recording names its model only once its engine is up.
+        return self.open(
+            now, None, self.vocabulary if before.rollout_count or not self.vocabulary.hint else None, progress
+        )

@@ -1,0 +1,91 @@
+"""A scene laid out in rows of a given width, and each row drawn on demand."""
+
+from bisect import bisect_right
+from itertools import zip_longest
+
+from rich.cells import cell_len
+
+from rolltape.tui.page import Line, Span, fit, rule, width_of
+from rolltape.tui.scene import Scene
+
+Characters = tuple[int, int]
+
+
+class Sheet:
+    """A row is a range of the scene's characters, or a finished line such as a heading."""
+
+    def __init__(self, scene: Scene, width: int) -> None:
+        self.scene = scene
+        self.gutter = len(str(max(scene.length - scene.origin, 10))) + 2
+        self.width = max(width - self.gutter, 12)
+        self.rows: list[Characters | Line] = []
+        # The rows that hold text, and the character at which each starts.
+        self._text_rows: list[int] = []
+        self._starts: list[int] = []
+        # After a fork, the candidate's characters beside each row.
+        self._branch: dict[int, Characters] = {}
+        self._half = (self.width - 3) // 2
+        self._notes = {scene.passage.anchor(token): note for token, note in scene.notes.items() if token < scene.length}
+        for section in scene.sections():
+            self.rows.append([Span(" " * self.gutter), *rule(section.title, self.width, "accent")])
+            for characters in scene.passage.wrap(section.first, section.last, self.width):
+                self._add(characters)
+        if scene.fork is not None:
+            self._add_fork(scene.origin + scene.fork)
+
+    def _add(self, characters: Characters) -> None:
+        start, end = characters
+        if start < end:
+            self._text_rows.append(len(self.rows))
+            self._starts.append(start)
+        self.rows.append(characters)
+        for character, note in self._notes.items():
+            if start <= character < end:
+                self.rows.append(self._pointer(self.scene.passage.column(start, character), note))
+
+    def _pointer(self, column: int, note: str) -> Line:
+        room = cell_len(note) + 1
+        if column + room >= self.width and column >= room:
+            return [Span(" " * (self.gutter + column - room) + f"{note} ▲", "key")]
+        return [Span(" " * (self.gutter + column) + f"▲ {note}", "key")]
+
+    def _add_fork(self, token: int) -> None:
+        scene, branch = self.scene, self.scene.branch
+        assert branch is not None
+        left, right = (rule(f"{side} from the fork", self._half, "accent") for side in ("baseline", "candidate"))
+        self.rows.append([Span(" " * self.gutter), *left, Span("─┬ ", "rule"), *right])
+        ours = scene.passage.wrap(token, scene.length, self._half)
+        theirs = branch.wrap(0, len(branch.starts) - 1, self._half)
+        for characters, beside in zip_longest(ours, theirs, fillvalue=(0, 0)):
+            self._branch[len(self.rows)] = beside
+            self._add(characters)
+
+    def place(self, token: int) -> tuple[int, int]:
+        """A token's row and column."""
+        if not self._starts:
+            return 0, 0
+        character = self.scene.passage.anchor(token)
+        index = max(bisect_right(self._starts, character) - 1, 0)
+        return self._text_rows[index], self.scene.passage.column(self._starts[index], character)
+
+    def token_near(self, row: int, column: int, direction: int = 0) -> int | None:
+        """The token at a place; from a row without text, in the nearest one in `direction`."""
+        if not self._starts:
+            return None
+        index = bisect_right(self._text_rows, row - (direction > 0)) - (direction <= 0)
+        characters = self.rows[self._text_rows[max(0, min(index, len(self._starts) - 1))]]
+        assert isinstance(characters, tuple)
+        passage = self.scene.passage
+        return passage.token_at(passage.character_at(*characters, column))
+
+    def line(self, number: int, cursor: int | None = None) -> Line:
+        row, scene = self.rows[number], self.scene
+        if not isinstance(row, tuple):
+            return row
+        runs = list(scene.passage.runs(*row))
+        line = [Span(text, "cursor" if cursor in tokens else scene.shade(tokens)) for text, tokens in runs]
+        if scene.branch and number in self._branch:
+            beside = fit(scene.branch.text[slice(*self._branch[number])], self._half)
+            line += [Span(" " * (self._half - width_of(line)) + " │ ", "rule"), Span(beside)]
+        position = runs[0][1].start - scene.origin if runs else -1
+        return [Span(f"{position if position >= 0 else '':>{self.gutter - 2}}  ", "muted"), *line]

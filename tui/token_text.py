@@ -1,0 +1,132 @@
+"""A rollout's text with a cursor on one token. Only the lines in sight are drawn."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Region, Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from rolltape.tui.page import to_strip
+from rolltape.tui.scene import Scene
+from rolltape.tui.sheet import Sheet
+
+
+class TokenText(ScrollView, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("right,l", "move(1)"),
+        Binding("left,h", "move(-1)"),
+        Binding("down,j", "climb(1)"),
+        Binding("up,k", "climb(-1)"),
+        Binding("pagedown,ctrl+d,ctrl+f,space", "turn(1)"),
+        Binding("pageup,ctrl+u,ctrl+b", "turn(-1)"),
+        Binding("home,g", "end(0)"),
+        Binding("end,G", "end(1)"),
+        Binding("n", "step(1)"),
+        Binding("N,p", "step(-1)"),
+        Binding("f", "first"),
+    ]
+
+    @dataclass
+    class Moved(Message):
+        pass
+
+    def __init__(self, id: str, can_focus: bool = True) -> None:
+        super().__init__(id=id, can_focus=can_focus)
+        self.scene: Scene | None = None
+        self.cursor = 0
+        self._sheet: Sheet | None = None
+        self._width = 0
+        # The column that moving up and down aims for.
+        self._column = 0
+
+    def show(self, scene: Scene | None, token: int | None = None) -> None:
+        self.scene, self._sheet, self.scroll_y = scene, None, 0
+        if scene:
+            self.cursor = scene.opening if token is None else token
+        self._lay_out()
+
+    def extend(self, scene: Scene) -> None:
+        """The same rollout, grown. A cursor on the last token follows the end."""
+        following = self.scene and self.cursor == self.scene.length - 1
+        self.scene, self.cursor = scene, scene.length - 1 if following else self.cursor
+        self._lay_out(centre=False)
+
+    def on_resize(self) -> None:
+        if self._sheet is None or self._width != self.scrollable_content_region.width:
+            self._lay_out()
+
+    def _lay_out(self, centre: bool = True) -> None:
+        self._width = self.scrollable_content_region.width
+        if self.scene and self._width > 0:
+            self._sheet = Sheet(self.scene, self._width)
+            self.virtual_size = Size(self._width, len(self._sheet.rows))
+            self.go(self.cursor, centre)
+        self.refresh()
+
+    def go(self, token: int, centre: bool = False) -> None:
+        if not (sheet := self._sheet) or not sheet.scene.length:
+            return
+        before, _ = sheet.place(min(self.cursor, sheet.scene.length - 1))
+        self.cursor = max(0, min(token, sheet.scene.length - 1))
+        row, self._column = sheet.place(self.cursor)
+        top, height = self.scroll_offset.y, self.size.height
+        # With the heading above the row and the note below it.
+        if centre and not top < row < top + height - 2:
+            self.scroll_to(y=row - height // 3, animate=False, force=True)
+        else:
+            self.scroll_to_region(Region(0, row - 1, 1, 3), animate=False, immediate=True, force=True, x_axis=False)
+        for changed in (before, row):
+            self.refresh_lines(changed - 1, 3)
+        self.post_message(self.Moved())
+
+    def action_move(self, tokens: int) -> None:
+        self.go(self.cursor + tokens)
+
+    def action_climb(self, rows: int) -> None:
+        if not (sheet := self._sheet) or not sheet.scene.length:
+            return
+        column = self._column
+        token = sheet.token_near(sheet.place(self.cursor)[0] + rows, column, rows)
+        # A token that wraps is on two rows, and must not hold the cursor.
+        direction = 1 if rows > 0 else -1
+        self.go(self.cursor + direction if token is None or (token - self.cursor) * direction <= 0 else token)
+        self._column = column
+
+    def action_turn(self, pages: int) -> None:
+        self.action_climb(pages * max(self.size.height - 2, 1))
+
+    def action_end(self, last: int) -> None:
+        if self.scene:
+            self.go(last * self.scene.length)
+
+    def action_step(self, direction: int) -> None:
+        if not self.scene:
+            return
+        stops = self.scene.stops
+        index = np.searchsorted(stops, self.cursor + (direction > 0)) - (direction < 0)
+        if 0 <= index < len(stops):
+            self.go(int(stops[index]), centre=True)
+        else:
+            self.app.bell()
+
+    def action_first(self) -> None:
+        if self.scene:
+            self.go(self.scene.opening, centre=True)
+
+    def on_click(self, event: events.Click) -> None:
+        if self._sheet and (offset := event.get_content_offset(self)) is not None:
+            token = self._sheet.token_near(offset.y + self.scroll_offset.y, offset.x - self._sheet.gutter)
+            if token is not None:
+                self.go(token)
+
+    def render_line(self, y: int) -> Strip:
+        y += self.scroll_offset.y
+        if not self._sheet or y >= len(self._sheet.rows):
+            return Strip.blank(self.size.width, self.rich_style)
+        line = self._sheet.line(y, self.cursor if self.can_focus else None)
+        return to_strip(self, line).adjust_cell_length(self.size.width, self.rich_style)
