@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from rolltape.replayer.output import REPORTS
 from rolltape.replayer.plan import Task
@@ -16,6 +17,7 @@ from rolltape.traces.errors import RolltapeError
 
 # A local cluster listens on the loopback interface only, and reports to nobody.
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"logging_level": "error", "log_to_driver": False}
 
 
 def shard(ids: list[str], selected: dict[str, Selected], count: int) -> list[list[str]]:
@@ -88,9 +90,13 @@ def connected(selected: dict[str, Selected], workers: int | None) -> Iterator[Cl
     if ray.is_initialized():
         yield Cluster(ray, selected, workers)
         return
-    local = {} if address else {"include_dashboard": False, "object_store_memory": 2**28, "num_cpus": workers}
     try:
-        ray.init(address or "local", logging_level="error", log_to_driver=False, **local)
+        if address:
+            ray.init(address, **_QUIET)
+        else:
+            # Even with the dashboard and usage statistics off, this process would query the cloud's metadata service.
+            with patch("ray._private.node.Node.start_api_server"):
+                ray.init("local", include_dashboard=False, object_store_memory=2**28, num_cpus=workers, **_QUIET)
     except (ConnectionError, ValueError) as error:
         raise RolltapeError(f"cannot reach Ray: {error} Check RAY_ADDRESS.") from None
     try:

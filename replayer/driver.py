@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltape.replayer import cluster, output
-from rolltape.replayer.environments import download_notice, prepare
+from rolltape.replayer.environments import prepare
 from rolltape.replayer.environments.spec import Server, parse
 from rolltape.replayer.ledger import Ledger
 from rolltape.replayer.options import Options
@@ -54,8 +54,6 @@ def replay(
     selected = select(trace, asked)
     tasks = plan(trace, selected, path, asked)
     if tasks and not on_server:
-        if notice := download_notice(asked.engine):
-            say(f"First use of {notice}.")
         prepare(asked.engine, say)
     with output.opened(path, notes | {"selected": len(selected)}, force):
         run = _Run(path, selected, asked, say, progress)

@@ -12,6 +12,8 @@ from rolltape.replayer.environments.spec import Package, parse
 from rolltape.replayer.locks import locked
 from rolltape.traces.errors import RolltapeError
 
+# Nearly all of it is torch with its CUDA libraries, so releases differ little.
+FOOTPRINT = "about 3 to 4 GB to download, 6 to 9 GB on disk"
 _RECEIPT = "rolltape-built"
 
 
@@ -43,7 +45,7 @@ def obtain(package: Package, say: Callable[[str], None]) -> Path:
     directory = _root() / package.key
     with locked(_lock(directory), lambda: say(f"Waiting for another process to build {package.key}.")) as lock:
         if not is_built(directory):
-            say(f"Building {package.key} in {directory}. This happens once.")
+            say(f"Building {package.key} in {directory}, once: {FOOTPRINT}.")
             _delete(directory)
             try:
                 build(package, directory, lock, say)

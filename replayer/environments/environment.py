@@ -53,6 +53,5 @@ def download_notice(spec: str | None) -> str | None:
     parsed = parse(spec)
     if not isinstance(parsed, Package) or cache.find(parsed):
         return None
-    # Nearly all of it is torch with its CUDA libraries, so releases differ little.
     origin = "the community's CPU build, with torch" if parsed.is_cpu_build else "with torch"
-    return f"{parsed.key} ({origin}): about 3 to 4 GB to download, 6 to 9 GB on disk"
+    return f"{parsed.key} ({origin}): {cache.FOOTPRINT}"

@@ -1,0 +1,89 @@
+"""A stand-in for a vLLM server, with a toy model, for faults that a real one cannot be made to show on cue."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+
+from tests.support import make_rollout, write_trace
+
+VOCABULARY = 50
+
+
+def logprobs_after(token, temperature=1.0):
+    logits = np.random.default_rng(token).normal(0, 2, VOCABULARY) / temperature
+    return logits - np.logaddexp.reduce(logits)
+
+
+def toy_trace(path, count=12, temperature=1.0, **engine):
+    """Groups of three, with the toy model's own logprobs."""
+    rollouts = []
+    for number in range(count):
+        prompt, tokens = [number, 7], np.random.default_rng(number).integers(0, VOCABULARY, 6).tolist()
+        logprobs = [logprobs_after(a, temperature)[b] for a, b in zip([7, *tokens], tokens, strict=False)]
+        fields = {"sampling": {"temperature": temperature}, "group": f"g{number // 3}"}
+        rollouts.append(make_rollout(number, prompt_token_ids=prompt, logprobs=logprobs, **fields))
+        rollouts[-1].token_ids = tokens
+    return write_trace(path, rollouts, **{"model": "toy"} | engine)
+
+
+class Toy(ThreadingHTTPServer):
+    request_queue_size = 64
+    processed = False
+    key = None
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.asked = []  # the number of each rollout that was asked for, which its prompt starts with
+        self.before = lambda number: None  # may block, or return a status to fail with
+
+    def complete(self, body):
+        prompt = body["prompt"]
+        choice = {}
+        if "prompt_logprobs" in body:
+            rows = [_top(a, 1.0, body["prompt_logprobs"], b) for a, b in zip(prompt, prompt[1:], strict=False)]
+            choice["prompt_logprobs"] = [None, *({t: {"logprob": v} for t, v in row.items()} for row in rows)]
+        if "logprobs" in body:
+            row = _top(prompt[-1], body["temperature"] if self.processed else 1.0, body["logprobs"])
+            choice["logprobs"] = {"top_logprobs": [{f"token_id:{token}": value for token, value in row.items()}]}
+        return {"choices": [choice]}
+
+
+def _top(previous, temperature, width, *also):
+    logprobs = logprobs_after(previous, temperature)
+    return {int(token): logprobs[token] for token in [*np.argsort(-logprobs)[:width], *also]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self._answer(None, {"version": "0.18.1", "data": [{"id": "toy"}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status = None
+        if body["prompt"] != [1, 2, 3]:
+            self.server.asked.append(body["prompt"][0])
+            status = self.server.before(body["prompt"][0])
+        self._answer(status, self.server.complete(body))
+
+    def _answer(self, status, content):
+        if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
+            status = 401
+        with suppress(ConnectionError):
+            self.send_response(status or 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": {"message": "too long: 99"}} if status else content).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving():
+    with Toy() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
