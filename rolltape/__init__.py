@@ -3,18 +3,39 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from rolltape.traces.errors import RolltapeError as RolltapeError
-    from rolltape.traces.reader import Trace as Trace
-
 # Imported on first use: every vLLM process imports this package to reach the plugin.
 _MODULES = {
+    "Comparison": "analysis.comparison",
     "RolltapeError": "traces.errors",
     "Trace": "traces.reader",
+    "TrainerLog": "traces.trainer.log",
+    "assert_parity": "analysis.gate",
+    "compare": "analysis.comparison",
+    "diagnose": "diagnosis.diagnose",
+    "export": "traces.exporters",
+    "import_dumps": "traces.importers.dumps",
+    "label_weights": "recorder.control",
+    "replay": "replayer.driver",
+    "start_recording": "recorder.control",
+    "stop_recording": "recorder.control",
 }
 __all__ = list(_MODULES)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from rolltape.analysis.comparison import Comparison as Comparison
+    from rolltape.analysis.comparison import compare as compare
+    from rolltape.analysis.gate import assert_parity as assert_parity
+    from rolltape.diagnosis.diagnose import diagnose as diagnose
+    from rolltape.recorder.control import label_weights as label_weights
+    from rolltape.recorder.control import start_recording as start_recording
+    from rolltape.recorder.control import stop_recording as stop_recording
+    from rolltape.replayer.driver import replay as replay
+    from rolltape.traces.errors import RolltapeError as RolltapeError
+    from rolltape.traces.exporters import export as export
+    from rolltape.traces.importers.dumps import import_dumps as import_dumps
+    from rolltape.traces.reader import Trace as Trace
+    from rolltape.traces.trainer.log import TrainerLog as TrainerLog
+else:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,13 @@ class Rollout:
     @property
     def top_k(self) -> int:
         return 0 if self.top_ids is None else int(np.shape(self.top_ids)[1])
+
+    def spans(self) -> dict[int, tuple[int, int]]:
+        """The positions [start, end) that each weight version sampled. An unknown version counts as 0."""
+        if self.versions is None or self.version_starts is None or not len(self.versions):
+            return {0: (0, len(self.token_ids))}
+        edges = pairwise([*np.asarray(self.version_starts).tolist(), len(self.token_ids)])
+        return dict(zip(np.asarray(self.versions).tolist(), edges, strict=True))
 
     def token_versions(self) -> Array | None:
         """The weight version of each generated token."""

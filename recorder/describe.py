@@ -1,0 +1,72 @@
+"""Describes a running engine: versions, arguments, and the configuration as it was resolved."""
+
+import os
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+from rolltape.recorder.arguments import arguments_of
+from rolltape.recorder.plain import dotted, plain
+from rolltape.recorder.probe import Facts
+from rolltape.traces.engine import Engine
+from rolltape.traces.identity import tokenizer_digest
+from rolltape.traces.secrets import scrub
+
+_PACKAGES = ["torch", "transformers", "triton", "flashinfer-python", "flash-attn"]
+# The only variables that are recorded: those that change the numbers.
+ENGINE_VARIABLES = [
+    "VLLM_USE_V1",
+    "VLLM_USE_V2_MODEL_RUNNER",
+    "VLLM_ATTENTION_BACKEND",
+    "VLLM_BATCH_INVARIANT",
+    "VLLM_FLASH_ATTN_VERSION",
+    "VLLM_USE_FLASHINFER_SAMPLER",
+]
+
+
+def describe(config: Any, facts: Facts, tokenizer: Any) -> Engine:
+    import vllm
+
+    model = config.model_config
+    resolved = dotted(plain(config))
+    resolved["model_config.head_dtype"] = facts.head_dtype or plain(getattr(model, "head_dtype", model.dtype))
+    resolved["worker.attention_backend"] = facts.attention_backend
+    resolved |= {f"env.{name}": os.environ[name] for name in ENGINE_VARIABLES if name in os.environ}
+    arguments = arguments_of(config)
+    # Offline, vLLM replaces a hub name with a path in the cache, which no other machine has.
+    name = _hub_name(str(arguments.get("model", model.model)))
+    return Engine(
+        name="vllm",
+        version=vllm.__version__,
+        model=scrub(name),
+        tokenizer=scrub(_hub_name(str(model.tokenizer))),
+        dtype=plain(model.dtype),
+        logprobs_mode=logprobs_mode(config, facts.runner),
+        device=facts.device,
+        runner=facts.runner,
+        tokenizer_digest=tokenizer_digest(tokenizer.get_vocab()) if hasattr(tokenizer, "get_vocab") else None,
+        weights_digest=facts.weights_digest,
+        packages=_package_versions(),
+        arguments=arguments,
+        config=scrub(resolved),
+    )
+
+
+def logprobs_mode(config: Any, runner: str | None) -> str:
+    if runner == "V0":
+        return "processed_logprobs"
+    return str(plain(getattr(config.model_config, "logprobs_mode", "raw_logprobs")))
+
+
+def _hub_name(model: str) -> str:
+    folder, snapshot, _ = model.partition("/snapshots/")
+    _, cached, name = folder.rpartition("/models--")
+    return name.replace("--", "/") if snapshot and cached and os.environ.get("HF_HUB_OFFLINE") else model
+
+
+def _package_versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,154 @@
+"""Records the V0 engine, whose scheduler, sequences and first worker all live in one process."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from rolltape.recorder.adapter import Adapter
+from rolltape.recorder.hooks import around, observe
+from rolltape.recorder.probe import Facts, probe
+from rolltape.recorder.sampling import GRAMMAR_KEY
+
+# In a forced replay, a token's logprobs carry one more entry under this id: the entropy, with the pick as its rank.
+FORCED_ENTRY = -1
+
+
+def install() -> None:
+    from vllm.engine.llm_engine import LLMEngine
+
+    if not hasattr(LLMEngine, "_process_model_outputs"):
+        return  # this vLLM has only V1, under the old name
+    from vllm.sequence import Sequence
+
+    observe(LLMEngine, "_create_sequence_group_with_sampling", after=_created)
+    observe(Sequence, "append_token_id", before=_appending)
+    V0Adapter.hook_calls(LLMEngine)
+    asynchronous = import_module("vllm.engine.async_llm_engine")
+    for module in (asynchronous, import_module("vllm.engine.multiprocessing.client")):
+        if hasattr(module, "build_guided_decoding_logits_processor_async"):
+            around(module, "build_guided_decoding_logits_processor_async", _keeping_grammar)
+
+
+def _created(group: Any, engine: Any, request_id: str, seq: Any, sampling_params: Any, *_: Any, **__: Any) -> None:
+    if adapter := V0Adapter.of(engine):
+        adapter.admit(group, sampling_params)
+
+
+def _appending(sequence: Any, token_id: int, logprobs: dict[int, Any], *_: Any, **__: Any) -> None:
+    if adapter := getattr(sequence, "rolltape_adapter", lambda: None)():
+        try:
+            adapter.append(sequence, token_id, logprobs)
+        except Exception as error:
+            adapter.recording.fail(error)
+
+
+async def _keeping_grammar(original: Callable[..., Any], sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
+    grammar = sampling_params.guided_decoding
+    built = await original(sampling_params, *args, **kwargs)
+    if grammar is not None:
+        built.extra_args = (built.extra_args or {}) | {GRAMMAR_KEY: grammar}
+    return built
+
+
+class V0Adapter(Adapter):
+    @staticmethod
+    def _config(engine: Any) -> Any:
+        return engine.vllm_config
+
+    def _tokenizer(self) -> Any:
+        return self.engine.tokenizer and self.engine.get_tokenizer()
+
+    def _probe(self, known_fingerprint: int | None) -> Facts:
+        # Not by RPC: while requests run, V0's other workers sit in a loop that answers none.
+        return probe(self.engine.model_executor.driver_worker, known_fingerprint)
+
+    def _hook(self) -> None:
+        self._rows: list[tuple[int, list[int], list[float], int]] = []
+        self.observe(self.engine, "reset_prefix_cache", after=self._cache_reset)
+        self.observe(self.engine, "_process_model_outputs", after=self._flush)
+        for scheduler in self.engine.scheduler:
+            self.observe(scheduler, "schedule", before=self._check_weights, after=self._scheduled)
+            self.observe(scheduler, "free_seq", after=self._freed)
+        if hasattr(worker := self.engine.model_executor.driver_worker, "execute_method"):
+            self.observe(worker, "execute_method", after=self._executed)
+
+    def admit(self, group: Any, asked: Any) -> None:
+        """`asked` still has the bias, allowed ids and grammar that the engine has turned into code."""
+        try:
+            sequence, resolved = group.first_seq, copy.copy(group.sampling_params)
+            for name in ("logit_bias", "allowed_token_ids", "guided_decoding", "logits_processors"):
+                setattr(resolved, name, getattr(asked, name, None))
+            reason = "multimodal input" if group.multi_modal_data else None
+            if getattr(sequence.data, "prompt_embeds", None) is not None:
+                reason = "prompt embeddings"
+            if flight := self.recording.admit(sequence.seq_id, group, sequence.prompt_token_ids, resolved, reason):
+                logprobs, flight.params = flight.params.logprobs, copy.copy(group.sampling_params)
+                flight.params.logprobs = logprobs
+                # Weakly: V0 copies and pickles little, but it keeps sequences in pooled objects.
+                sequence.rolltape_adapter = weakref.ref(self)
+                sequence.rolltape_asked = group.sampling_params.logprobs
+            if group.lora_request:
+                self.recording.weights.adapter_loaded(group.lora_request, reloads=False)
+        except Exception as error:
+            self.recording.fail(error)
+
+    def append(self, sequence: Any, token_id: int, logprobs: dict[int, Any]) -> None:
+        forced = logprobs.pop(FORCED_ENTRY, None)
+        sampled = logprobs[token_id]
+        if flight := self.recording.flights.get(sequence.seq_id):
+            self.recording.start(flight, sequence.data.get_num_cached_tokens())
+            # The sampled token is listed even when it is outside the top-k.
+            outside = len(logprobs) > flight.params.logprobs
+            top = sorted((entry.rank, token) for token, entry in logprobs.items() if token != token_id or not outside)
+            tokens = [token_id, *(token for _, token in top[: flight.top_k])]
+            values = [logprobs[token].logprob for token in tokens]
+            if forced:
+                tokens.append(forced.rank)
+                values.append(forced.logprob)
+            self._rows.append((flight.key, tokens, values, sampled.rank))
+        asked = sequence.rolltape_asked
+        if asked is not None and len(logprobs) > asked:
+            for token in [token for token, entry in logprobs.items() if token != token_id and entry.rank > asked]:
+                del logprobs[token]
+
+    def _flush(self, *_: Any, **__: Any) -> None:
+        rows, self._rows = self._rows, []
+        if rows:
+            keys, tokens, values, ranks = zip(*rows, strict=True)
+            width = max(map(len, tokens))
+            token_ids = [row + [-1] * (width - len(row)) for row in tokens]
+            logprobs = [row + [-np.inf] * (width - len(row)) for row in values]
+            self.recording.step(np.array(keys), self.recording.weights.version, token_ids, logprobs, ranks)
+            self.recording.weights.step_ended()
+
+    def _check_weights(self) -> None:
+        self._flush()
+        running = sum(len(scheduler.running) + len(scheduler.swapped) for scheduler in self.engine.scheduler)
+        if self.recording.active and (running or self.recording.flights):
+            self.recording.weights.before_step(running)
+
+    def _scheduled(self, result: Any) -> None:
+        inputs, outputs, _ = result
+        for metadata, scheduled in zip(inputs, outputs.scheduled_seq_groups, strict=True):
+            flight = self.recording.flights.get(scheduled.seq_group.first_seq.seq_id)
+            # Only the worker sees these parameters, so a client that asked for no logprobs gets none.
+            if flight and hasattr(metadata, "sampling_params"):
+                metadata.sampling_params = flight.params
+        for group in outputs.ignored_seq_groups:
+            self._freed(None, group.first_seq)
+
+    def _freed(self, _: Any, sequence: Any) -> None:
+        if sequence.is_finished():
+            self._flush()
+            reason = sequence.status.get_finished_reason(sequence.status)
+            self.recording.end(sequence.seq_id, sequence.get_output_len(), reason)
+        else:
+            self.recording.preempted(sequence.seq_id, sequence.get_output_len())
+
+    def _executed(self, _: Any, method: Any, *args: Any, **kwargs: Any) -> None:
+        if method != "execute_model":
+            self.called(method, args, kwargs)

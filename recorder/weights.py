@@ -1,0 +1,142 @@
+"""Numbers an engine's weight versions, however the trainer changes them.
+
+No single hook sees every kind of update, so the weights themselves are fingerprinted, before a step is scheduled,
+whenever an update could have happened. All changes between two steps make one version.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from rolltape.recorder.hooks import warn
+from rolltape.recorder.probe import Facts, signals
+from rolltape.traces.secrets import scrub
+
+# Routine fingerprints take at most this share of the engine's time.
+_ROUTINE_SHARE = 0.002
+# Copying weights holds an engine up for longer than this between two steps.
+_SHORTEST_UPDATE = 0.002
+_LABEL_NAMES = ("weight_version", "model_version", "version", "global_steps", "global_step")
+
+
+class WeightVersions:
+    def __init__(self, probe: Callable[[int | None], Facts], emit: Callable[..., None], caches_prefixes: bool) -> None:
+        self.version = 0
+        self._probe = probe
+        self._emit = emit
+        self._caches_prefixes = caches_prefixes
+        self._suspicion: str | None = None
+        self._adapters: dict[int, tuple[Any, ...]] = {}
+        self._changed_adapter: dict[str, Any] | None = None
+        self._declared: int | None = None
+        self._cache_used = False
+        self._stepped_unchecked = False
+        self._step_ended = self._next_routine = perf_counter()
+        self._usual_gap = 0.0
+        self._loads = signals.loads
+        self.facts = self._known = probe(None)
+        self._label = self.facts.label
+        if self.facts.failure:
+            warn(f"weight updates are NOT being tracked: {self.facts.failure}")
+
+    def suspect(self, via: str, *arguments: Any) -> None:
+        """Notes a call that may change the weights, and the trainer's label for them if it carries one."""
+        self._suspicion = via
+        self._label = next(filter(None, map(_label_in, arguments)), self._label)
+
+    def label(self, label: object) -> None:
+        """Names the weights that the next step uses."""
+        self._label = str(label)
+        self._suspicion = self._suspicion or "label"
+
+    def declare(self, version: int) -> None:
+        """A replay repeats the recording's updates under the recording's numbers."""
+        self._declared = version
+        self._suspicion = "replay"
+
+    def adapter_loaded(self, lora: Any, reloads: bool) -> None:
+        """An adapter keeps its id across updates; one counts only if the engine reads the changed files again."""
+        if lora.lora_int_id in self._adapters and not reloads:
+            return
+        files = sorted(Path(lora.lora_path).glob("adapter_model*"))
+        state = (lora.lora_path, *((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)))
+        if self._adapters.setdefault(lora.lora_int_id, state) != state:
+            self._adapters[lora.lora_int_id] = state
+            self._changed_adapter = describe_adapter(lora)
+            self._suspicion = "lora"
+
+    def cache_reset(self, succeeded: bool) -> None:
+        self._cache_used &= not succeeded
+        self._emit("cache_reset", succeeded=succeeded)
+
+    def step_ended(self) -> None:
+        self._cache_used = True
+        self._step_ended = perf_counter()
+
+    def before_step(self, running: int) -> int:
+        """The version that the next step will use. `running` counts the rollouts that hold KV."""
+        now = perf_counter()
+        gap = now - self._step_ended
+        if signals.loads != self._loads:
+            self._suspicion = self._suspicion or "load_weights"
+        held_up = gap > _SHORTEST_UPDATE + 3 * self._usual_gap
+        if not held_up:
+            self._usual_gap += (gap - self._usual_gap) / 16
+        elif running:
+            # Grows slowly, so that an engine whose every gap is long is not probed at every step.
+            self._usual_gap += _SHORTEST_UPDATE / 16
+        if self._suspicion or held_up or signals.label or now >= self._next_routine:
+            self._check(running, exact=bool(self._suspicion) or held_up or not self._stepped_unchecked)
+            self._step_ended = perf_counter()
+            self._next_routine = self._step_ended + (self._step_ended - now) / _ROUTINE_SHARE
+            self._stepped_unchecked = False
+        else:
+            self._stepped_unchecked = True
+        return self.version
+
+    def settle(self, running: int) -> None:
+        """Counts an adapter that a step already scheduled is about to reload."""
+        if self._changed_adapter:
+            self._check(running, exact=True)
+
+    def _check(self, running: int, exact: bool) -> None:
+        facts = self._known if self.facts.failure else self._probe(self._known.fingerprint)
+        changed = not facts.failure and (facts.fingerprint, facts.loads) != (self._known.fingerprint, self._known.loads)
+        if changed or self._changed_adapter or self._declared is not None:
+            self.version = self.version + 1 if self._declared is None else self._declared
+            prefix_cache_kept = self._caches_prefixes and self._cache_used
+            self._emit(
+                "weights",
+                via=self._suspicion or "fingerprint",
+                exact=exact,
+                changed=facts.fingerprint != self._known.fingerprint or bool(self._changed_adapter),
+                weights_digest=facts.weights_digest or self._known.weights_digest,
+                running=running,
+                prefix_cache_kept=prefix_cache_kept,
+                cached_kv_outlived=prefix_cache_kept or running > 0,
+                **({"lora": self._changed_adapter} if self._changed_adapter else {}),
+            )
+        if changed:
+            self._known = Facts(
+                facts.fingerprint, facts.loads, None, facts.weights_digest or self._known.weights_digest
+            )
+        if label := facts.label or self._label:
+            self._emit("label", label=scrub(label))
+        self._suspicion = self._label = self._changed_adapter = self._declared = None
+        self._loads = signals.loads
+
+
+def describe_adapter(lora: Any) -> dict[str, Any]:
+    return dict(scrub({"name": lora.lora_name, "id": lora.lora_int_id, "path": lora.lora_path}))
+
+
+def _label_in(argument: Any) -> str | None:
+    """Trainers pass their version as a keyword, in a request object, or in that object's JSON."""
+    if isinstance(argument, str) and argument.startswith("{"):
+        with suppress(ValueError):
+            argument = json.loads(argument)
+    members = argument if isinstance(argument, dict) else getattr(argument, "__dict__", {})
+    return next((str(members[name]) for name in _LABEL_NAMES if isinstance(members.get(name), int | str)), None)
