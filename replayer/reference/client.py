@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rolltape.replayer.environments import prepare
+from rolltape.replayer.environments import download_notice, prepare
 from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.replayer.reference.sketch import Sketch
 from rolltape.traces.columns import Array
@@ -60,6 +60,8 @@ class Reference(ExitStack):
         return answer
 
     def _start(self, settings: ModelSettings) -> subprocess.Popen[str]:
+        if notice := download_notice("transformers"):
+            self._say(f"First use of {notice}. To go without, pass --no-model.")
         environment = prepare("transformers", say=self._say)
         self._say(f"Loading {settings.model} in transformers, as a third opinion.")
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rolltape-")))

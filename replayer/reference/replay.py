@@ -42,7 +42,8 @@ def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
     if job.check_identity and tokenizer and job.recorded.tokenizer_digest not in (None, tokenizer):
         raise RolltapeError(
             f"the tokenizer of {settings.tokenizer or settings.model} is not the one that was recorded, "
-            "so the ids would mean other text. Name the recorded one with --set tokenizer=NAME."
+            "so the ids would mean other text. "
+            "Name the recorded one with --set tokenizer=NAME, or pass --other-weights."
         )
     with ExitStack() as stack:
         results = None
@@ -80,7 +81,7 @@ def _check_weights(job: Job, model: Any, name: str, versions: list[int]) -> None
         if recorded.get(version) not in (None, model_digest(model, job.recorded.dtype)):
             raise RolltapeError(
                 f"{name} does not hold the weights that were recorded as version {version}. "
-                "Give that version's checkpoint with --weights."
+                "Give that version's checkpoint with --weights, or pass --other-weights."
             )
 
 

@@ -27,24 +27,19 @@ class ModelSettings:
 def settings_of(job: Job, reporter: Reporter) -> ModelSettings:
     if job.mode == "free":
         raise RolltapeError("transformers only scores the recorded tokens. Use --mode forced, or a vLLM engine.")
-    if unknown := sorted(set(job.settings) - {*SETTINGS, "model"}):
+    if unknown := sorted(set(job.settings) - set(SETTINGS)):
         raise RolltapeError(f"transformers has no setting {', '.join(unknown)}. It takes {', '.join(SETTINGS)}.")
     if not isinstance(job.settings.get("hf_overrides", {}), dict):
         raise RolltapeError('hf_overrides must be a JSON object, such as {"rope_theta": 10000}.')
-    values = {name: value for name, value in job.carried.items() if name in SETTINGS and name != "trust_remote_code"}
-    recorded = values.pop("hf_overrides", None)
-    overrides = {name: value for name, value in recorded.items() if is_inert(name)} if type(recorded) is dict else {}
-    lacking = sorted(set(job.carried) - {*SETTINGS, "model"}) + ["hf_overrides"] * ((recorded or {}) != overrides)
-    if lacking:
+    if lacking := sorted(set(job.carried) - set(SETTINGS)):
         reporter.not_reproduced(f"the engine arguments that transformers does not take ({', '.join(lacking)})")
-    overrides |= job.settings.get("hf_overrides", {})
+    return known_settings(job.model, job.arguments)
+
+
+def known_settings(model: str, arguments: dict[str, Any]) -> ModelSettings:
+    """From vLLM arguments, of which those from a trace have been through `carry_over`."""
+    values = {name: value for name, value in arguments.items() if name in SETTINGS and value is not None}
+    overrides = dict(values.pop("hf_overrides", {}))
     if "head_dtype" in overrides:
-        values["head_dtype"] = overrides.pop("head_dtype")
-    return ModelSettings(**{"model": job.model} | values | job.settings | {"hf_overrides": overrides})
-
-
-def is_inert(name: str) -> bool:
-    """Whether an entry of a model's configuration may be taken from a trace: some name code to load."""
-    return not name.startswith("_") and not any(
-        word in name for word in ("implementation", "kernel", "auto_map", "architectures", "_config", "model_type")
-    )
+        values.setdefault("head_dtype", overrides.pop("head_dtype"))
+    return ModelSettings(model, hf_overrides=overrides, **values)

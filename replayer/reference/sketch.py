@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rolltape.analysis.floor import divisor
 from rolltape.traces.columns import Array
 
 # The likeliest tokens are kept exactly, and the rest of the vocabulary as a histogram of its logits.
@@ -15,9 +16,8 @@ NEUTRAL = {"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presen
 
 
 def temperature_of(sampling: dict[str, Any]) -> float:
-    """What vLLM divides the logits by: greedy requests report at 1, and very low temperatures are raised."""
-    temperature = sampling.get("temperature") or 0
-    return 1.0 if temperature < 1e-5 else max(float(temperature), 0.01)
+    """What vLLM divides the logits by; 1 where the temperature is unknown."""
+    return float(divisor(sampling.get("temperature") or 1.0, "processed_logprobs"))
 
 
 @dataclass(frozen=True)

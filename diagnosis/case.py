@@ -1,0 +1,161 @@
+"""The sample under study: its tokens as flat arrays, and how much of their mismatch is still open."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from rolltape.analysis.floor import HEALTHY_NOISE
+from rolltape.diagnosis.result import Side
+from rolltape.replayer.reference.sketch import temperature_of
+from rolltape.traces.columns import Array
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.rollout import Rollout
+
+# No one token counts for more than this, in nats; a NaN or a differing id counts for this much.
+CAP = 5.0
+# Rounding can lift a logprob this far above 0.
+POSITIVE = 1e-3
+# Tokens agree when their mean |delta| is under this share of the noise floor, and few of them pass it.
+_AGREEING_LEVEL = 2 * HEALTHY_NOISE
+_AGREEING_OUTLIERS = 0.01
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One trace's side of the sample."""
+
+    name: Literal["baseline", "candidate"]
+    engine: Engine
+    events: list[Event]
+    rollouts: list[Rollout]
+    logprobs: Array  # [tokens]
+    top_ids: Array  # [tokens, k]; -1 where there is none
+    top_logprobs: Array  # [tokens, k]
+    versions: Array  # [tokens]; -1 where unknown
+
+    @cached_property
+    def valid(self) -> Array:
+        valid: Array = np.isfinite(self.logprobs) & (self.logprobs <= POSITIVE)
+        return valid
+
+
+@dataclass(frozen=True)
+class Case:
+    baseline: Scores
+    candidate: Scores
+    is_free: bool  # whether the candidate is known to have chosen its own tokens
+    settings: dict[str, tuple[Any, Any]]  # those that differ, as (baseline, candidate)
+    weights: Array  # [rollouts]; how many rollouts of the traces each one stands for
+    rows: Array  # [tokens]; index into `rollouts`
+    positions: Array  # [tokens]
+    token_ids: Array  # [tokens]
+    floor: Array  # [tokens]
+    # The floor of a healthy bfloat16 pair: a yardstick for comparing tokens, whatever these traces' dtype.
+    yardstick: Array  # [tokens]
+    open: Array  # [tokens]; False once a cause has explained the token whole
+    reference: Array | None = None  # [tokens]; the third opinion, with the declared settings
+
+    @property
+    def sides(self) -> tuple[Scores, Scores]:
+        return self.baseline, self.candidate
+
+    def other(self, side: Scores) -> Scores:
+        return self.candidate if side.name == "baseline" else self.baseline
+
+    @cached_property
+    def usable(self) -> Array:
+        usable: Array = self.open & self.baseline.valid & self.candidate.valid
+        return usable
+
+    @cached_property
+    def delta(self) -> Array:
+        """0 where it is not usable."""
+        delta = np.zeros(len(self.rows))
+        return np.subtract(self.candidate.logprobs, self.baseline.logprobs, out=delta, where=self.usable)
+
+    @cached_property
+    def mismatch(self) -> Array:
+        """What is left to explain, by token."""
+        return np.where(self.open & ~self.usable, CAP, np.clip(self.delta, -CAP, CAP))
+
+    @cached_property
+    def divergent(self) -> Array:
+        divergent: Array = np.abs(self.delta) > self.floor
+        return divergent
+
+    @cached_property
+    def temperatures(self) -> Array:
+        return self.by_token([temperature_of(rollout.sampling) for rollout in self.baseline.rollouts])
+
+    @cached_property
+    def lag(self) -> Array:
+        """How many weight versions apart the two sides say they are."""
+        known = (self.baseline.versions >= 0) & (self.candidate.versions >= 0)
+        return np.where(known, np.abs(self.candidate.versions - self.baseline.versions), 0)
+
+    @cached_property
+    def depths(self) -> Array:
+        """Positions counted from the start of the prompt."""
+        depths: Array = self.positions + self.by_token([len(r.prompt_token_ids) for r in self.baseline.rollouts])
+        return depths
+
+    def by_token(self, per_rollout: Any) -> Array:
+        values: Array = np.asarray(per_rollout)[self.rows]
+        return values
+
+    def tokens_of(self, row: int) -> slice:
+        return slice(*np.searchsorted(self.rows, [row, row + 1]))
+
+    def declared(self, name: str, neutral: float) -> Array:
+        """A sampling parameter of the baseline, by token."""
+        return self.by_token([rollout.sampling.get(name) or neutral for rollout in self.baseline.rollouts])
+
+    def settings_like(self, *words: str) -> dict[str, tuple[Any, Any]]:
+        return {name: values for name, values in self.settings.items() if any(word in name for word in words)}
+
+    def mean(self, among: Array | bool = True) -> float:
+        """Mean |delta|, in nats."""
+        among = self.usable & among
+        return float(np.abs(self.delta[among]).mean()) if among.any() else 0.0
+
+    def level(self, among: Array | bool = True) -> float:
+        """Mean |delta| over the yardstick, which makes likely and unlikely tokens comparable."""
+        among = self.usable & among
+        return float(np.abs(self.mismatch[among]).sum() / self.yardstick[among].sum()) if among.any() else 0.0
+
+    def agrees(self, among: Array | bool = True) -> bool:
+        among = self.usable & among
+        quiet = np.abs(self.delta[among]).sum() <= _AGREEING_LEVEL * self.floor[among].sum()
+        return bool(quiet and self.divergent[among].sum() <= np.ceil(_AGREEING_OUTLIERS * among.sum()))
+
+    def farther(self, among: Array | bool = True) -> Side:
+        """The side that is clearly farther from the reference."""
+        baseline, candidate = self.distances(among)
+        if not baseline + candidate:
+            return "unknown"
+        return "baseline" if baseline > 1.5 * candidate else "candidate" if candidate > 1.5 * baseline else "both"
+
+    def distances(self, among: Array | bool = True) -> tuple[float, float]:
+        """Each side's mean distance from the reference, in nats; 0 without one."""
+        if self.reference is None or not (among := self.usable & among & np.isfinite(self.reference)).any():
+            return 0.0, 0.0
+        baseline, candidate = (np.abs(side.logprobs[among] - self.reference[among]).mean() for side in self.sides)
+        return float(baseline), float(candidate)
+
+    def without(self, tokens: Array) -> Self:
+        return replace(self, open=self.open & ~tokens)
+
+    def corrected(self, side: Scores, logprobs: Array, **top: Array) -> Self:
+        """The case with one side's logprobs as they would have been without a cause."""
+        logprobs = np.where(side.valid, np.minimum(logprobs, 0), logprobs)
+        changed: dict[str, Any] = {side.name: replace(side, logprobs=logprobs, **top)}
+        return replace(self, **changed)
+
+    def estimated(self, side: Scores, logprobs: Array, **top: Array) -> Self:
+        """Like `corrected`, for an estimate: the floor rises with it, so that its error is not taken for a cause."""
+        change = np.zeros(len(logprobs))
+        np.subtract(logprobs, side.logprobs, out=change, where=self.usable & np.isfinite(logprobs))
+        allowance = 0.05 * (np.abs(change) + np.abs(change).sum() / max(1, self.usable.sum()))
+        return replace(self.corrected(side, side.logprobs + change, **top), floor=self.floor + allowance)

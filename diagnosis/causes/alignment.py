@@ -1,0 +1,120 @@
+"""Logprobs are not where their tokens are: shifted, dropped, or replaced by a placeholder."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rolltape.diagnosis.case import CAP, Case, Scores
+from rolltape.diagnosis.check import Check, Finding
+from rolltape.diagnosis.repeats import occurrences
+from rolltape.diagnosis.result import Side
+from rolltape.replayer.reference.tree import common_prefix
+from rolltape.traces.columns import Array
+from rolltape.traces.rollout import Rollout
+from rolltape.traces.schema import PARTIAL
+
+_LEAST_SHIFTED = 10
+_INTERRUPTED = (PARTIAL, "abort", "error")
+
+
+def find(case: Case) -> Finding | None:
+    return _shifted(case) or _placeholders(case) or _dropped(case)
+
+
+def _shifted(case: Case) -> Finding | None:
+    for early in case.sides:
+        late = case.other(early)
+        starts = {row: _shift_start(case, early, case.tokens_of(row)) for row in range(len(case.weights))}
+        shifted = np.arange(len(case.rows)) >= case.by_token(
+            [len(case.rows) if s is None else s for s in starts.values()]
+        )
+        rollouts = len(np.unique(case.rows[shifted]))
+        # One short stretch can line up by chance.
+        if shifted.sum() < 3 * _LEAST_SHIFTED:
+            continue
+        side = _misplaced(case, shifted)
+        moved, step = (early, 1) if side == early.name else (late, -1)
+        logprobs = np.where(shifted, np.roll(moved.logprobs, step), moved.logprobs)
+        ends = shifted & ~(np.roll(shifted, step) & (np.roll(case.rows, step) == case.rows))
+        rest = case.corrected(moved, logprobs).without(ends | (shifted & ~np.roll(case.usable, step)))
+        before, after = case.mean(shifted), rest.mean(shifted)
+        evidence = (
+            f"In {rollouts} sampled rollouts the {early.name}'s logprobs come one position before the {late.name}'s. "
+            f"Shifting them takes the mean |delta| there from {before:.3g} to {after:.3g}."
+        )
+        fix = "Token i is scored by the logits at position i - 1: use logits[:, :-1] with ids[:, 1:], and shift once."
+        figures = {"rollouts": rollouts, "before": before, "after": after}
+        return Finding(side, evidence, fix, rest.without(shifted & (side == "unknown")), figures, certain=True)
+    return None
+
+
+def _shift_start(case: Case, early: Scores, tokens: slice) -> int | None:
+    """The index from which `early` holds, at each position, the other side's logprob of the next."""
+    ours, theirs = (np.nan_to_num(side.logprobs[tokens]).clip(-CAP, 0) for side in (early, case.other(early)))
+    if len(ours) <= _LEAST_SHIFTED:
+        return None
+    errors = np.abs(ours - theirs)[:-1], np.abs(ours[:-1] - theirs[1:])
+    as_is, shifted = (np.cumsum((error * case.open[tokens][:-1])[::-1])[::-1] for error in errors)
+    start = int(np.argmax(as_is - shifted))
+    is_clear = len(ours) - start > _LEAST_SHIFTED and as_is[start] > 4 and shifted[start] < 0.5 * as_is[start]
+    return int(tokens.start + start) if is_clear else None
+
+
+def _misplaced(case: Case, shifted: Array) -> Side:
+    """Logprobs in their right place are higher where the token is a repeat."""
+    counts, in_prompt = occurrences(case, case.token_ids[:, None])
+    among = shifted & case.usable
+    repeated = ((counts > 0) | in_prompt)[among, 0]
+    if min(repeated.sum(), (~repeated).sum()) < _LEAST_SHIFTED:
+        return "unknown"
+    baseline, candidate = (np.corrcoef(side.logprobs[among].clip(-CAP), repeated)[0, 1] for side in case.sides)
+    if not abs(baseline - candidate) > 2.5 / np.sqrt(among.sum()):
+        return "unknown"
+    return "baseline" if baseline < candidate else "candidate"
+
+
+def _placeholders(case: Case) -> Finding | None:
+    is_last = case.positions == case.by_token([len(rollout.token_ids) - 1 for rollout in case.baseline.rollouts])
+    for side in case.sides:
+        zero = case.usable & (side.logprobs == 0)
+        wrong = zero & case.divergent
+        if not wrong.any():
+            continue
+        token = np.bincount(case.token_ids[wrong]).argmax()
+        places = {"the last token": is_last, "the first token": case.positions == 0}
+        for place, there in (places | {f"token id {token}": case.token_ids == token}).items():
+            # A nucleus of one token also scores exactly 0, but it does so anywhere.
+            if (wrong & there).sum() >= max(2, 0.5 * wrong.sum()) and zero[there & case.usable].mean() > 0.9:
+                count = int((zero & there).sum())
+                evidence = (
+                    f"The {side.name} has a logprob of exactly 0 on {place} {count} times, "
+                    f"where the other side's average {-case.mean(zero & there):.3g}."
+                )
+                fix = "Keep the engine's own logprob for this token, or mask it out of the loss; never pad with 0.0."
+                return Finding(side.name, evidence, fix, case.without(zero & there), {"tokens": count}, certain=True)
+    return None
+
+
+def _dropped(case: Case) -> Finding | None:
+    for side in () if case.is_free else case.sides:
+        pairs = list(zip(side.rollouts, case.other(side).rollouts, strict=True))
+        if rows := [row for row, (ours, theirs) in enumerate(pairs) if _lacks_part(ours, theirs)]:
+            ours, theirs = pairs[rows[0]]
+            evidence = (
+                f"The {side.name} lacks tokens in {len(rows)} of {len(pairs)} sampled rollouts: "
+                f"in one it has {len(ours.token_ids):,} of {len(theirs.token_ids):,}."
+            )
+            fix = "Keep every generated id, EOS and stop tokens included, and use one length limit on both sides."
+            finding = Finding(side.name, evidence, fix, case, {"rollouts": len(rows)}, certain=True)
+            position = int((case.rows == rows[0]).sum())
+            return replace(finding, extra=CAP * case.weights[rows].sum(), example=(ours.id, position))
+    return None
+
+
+def _lacks_part(ours: Rollout, theirs: Rollout) -> bool:
+    short, whole = ours.token_ids, theirs.token_ids
+    kept = common_prefix(short, whole) + common_prefix(short[::-1], whole[::-1])
+    return ours.finish_reason not in _INTERRUPTED and len(short) < len(whole) and kept >= len(short)
+
+
+CHECK = Check("alignment", "meaning", 20, find, structural=True)

@@ -1,0 +1,67 @@
+"""What a file in `causes` provides, and how those files are found."""
+
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from rolltape.diagnosis import causes
+from rolltape.diagnosis.case import Case, Scores
+from rolltape.diagnosis.result import Layer, Side
+
+
+@dataclass(frozen=True)
+class Finding:
+    side: Side
+    evidence: str
+    fix: str
+    rest: Case  # the case with this cause subtracted
+    figures: dict[str, float] = field(default_factory=dict)
+    # False when the traces only suggest it; the reference is then asked, if it can be.
+    certain: bool = False
+    # For a fault in the ids, which no delta shows: its mismatch in nats, and the rollout and position to look at.
+    extra: float = 0
+    example: tuple[str, int | None] | None = None
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A way in which one side may depart from what its trace declares. `predict.py` knows the settings."""
+
+    setting: str
+    value: Any
+    claim: str  # completes "the candidate ..."
+    fix: str
+    fitted: bool = False  # one value of many tried, so it must earn its place
+
+
+@dataclass(frozen=True)
+class Context:
+    """What hypotheses about one side can draw on."""
+
+    case: Case
+    side: Scores
+    settings: dict[str, Any]  # the hypotheses accepted so far
+    facts: dict[str, Any]  # the reference's `config` and `generation_config`
+    checkpoints: dict[int, str]  # by weight version
+
+
+@dataclass(frozen=True)
+class Check:
+    code: str
+    layer: Layer | None
+    order: int  # lowest first: meaning, inference path, objective; what fits almost anything comes last
+    find: Callable[[Case], Finding | None]
+    hypotheses: Callable[[Context], Iterable[Hypothesis]] | None = None
+    # True for faults that leave tokens unfit to be scored by the reference.
+    structural: bool = False
+    # Says why this test could not be run in full, if so.
+    lacks: Callable[[Case], str | None] | None = None
+
+
+@cache
+def all_checks() -> list[Check]:
+    names = [module.name for module in pkgutil.iter_modules(causes.__path__)]
+    return sorted((import_module(f"{causes.__name__}.{name}").CHECK for name in names), key=lambda check: check.order)

@@ -1,0 +1,76 @@
+"""Compares parts of the sample, so that a fault in a few rollouts is not averaged away."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rolltape.diagnosis.case import Case
+from rolltape.traces.columns import Array
+
+_LEAST_TOKENS = 8
+_RATIO = 1.8
+_CHANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Contrast:
+    tokens: Array  # [tokens]; the suspects in rollouts that stand out
+    rollouts: int
+    suspect: float  # mean |delta|, in nats
+    control: float
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {"rollouts": self.rollouts, "mean_abs_diff": self.suspect, "control_mean_abs_diff": self.control}
+
+
+def contrast(case: Case, suspects: Array, controls: Array) -> Contrast | None:
+    """Whether the mismatch is in the suspect tokens and not in the controls, beyond what chance would do."""
+    suspect_levels, control_levels = levels(case, suspects), levels(case, controls)
+    if not suspect_levels or not control_levels:
+        return None
+    threshold = _RATIO * float(np.median(list(control_levels.values())))
+    bad = _standing_out(case, suspects, suspect_levels, threshold)
+    bad_controls = _standing_out(case, controls, control_levels, threshold)
+    bad_weight, suspect_weight = case.weights[bad].sum(), case.weights[list(suspect_levels)].sum()
+    control_weight = case.weights[list(control_levels)].sum()
+    rate = bad_weight / suspect_weight
+    if not bad or case.weights[bad_controls].sum() / control_weight > rate / 4:
+        return None
+    # Either every bad rollout happened to be a suspect, or every control happened to be spared.
+    all_suspects = (suspect_weight / (suspect_weight + control_weight)) ** len(bad)
+    if min(all_suspects, (1 - rate) ** (len(control_levels) - len(bad_controls))) > _CHANCE:
+        return None
+    tokens = suspects & np.isin(case.rows, bad)
+    return Contrast(tokens, len(bad), case.mean(tokens), case.mean(controls))
+
+
+def levels(case: Case, among: Array) -> dict[int, float]:
+    """`Case.level` for each rollout that has enough of these tokens."""
+    among = among & case.usable
+    rows = case.rows[among]
+    sizes, yardsticks = (np.bincount(rows, values[among]) for values in (np.abs(case.mismatch), case.yardstick))
+    return {row: sizes[row] / yardsticks[row] for row in np.flatnonzero(np.bincount(rows) >= _LEAST_TOKENS).tolist()}
+
+
+def _standing_out(case: Case, among: Array, by_row: dict[int, float], threshold: float) -> list[int]:
+    return [row for row, level in by_row.items() if level > threshold and not case.agrees(among & (case.rows == row))]
+
+
+def onsets(case: Case, among: Array) -> dict[int, int]:
+    """For rollouts that agree at first and then stop agreeing, the index of the token at which they stop."""
+    found = {}
+    for row in levels(case, among):
+        tokens = np.flatnonzero(among & case.usable & (case.rows == row))
+        if len(tokens) < 3 * _LEAST_TOKENS:
+            continue
+        # The split that best fits two exponential distributions, each with its own mean.
+        totals = np.cumsum(np.minimum(np.abs(case.delta[tokens]) / case.yardstick[tokens], 10) + 1e-6)
+        before = np.arange(_LEAST_TOKENS, len(tokens) - _LEAST_TOKENS + 1)
+        early, late = totals[before - 1] / before, (totals[-1] - totals[before - 1]) / (len(tokens) - before)
+        split = np.argmin(before * np.log(early) + (len(tokens) - before) * np.log(late))
+        start = int(tokens[before[split]])
+        ours, after = among & (case.rows == row), np.arange(len(case.rows)) >= start
+        if late[split] > 3 * early[split] and case.agrees(ours & ~after) and not case.agrees(ours & after):
+            found[row] = start
+    return found
