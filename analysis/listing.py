@@ -112,12 +112,28 @@ def numbered(batches: list[pa.RecordBatch]) -> pa.Table:
     return table.append_column("row", pa.array(np.arange(len(table), dtype=np.int32)))
 
 
-def list_trace(trace: TraceLike, progress: Progress | None = None) -> Listing:
-    """Lists one trace's rollouts."""
+def list_trace(trace: TraceLike, progress: Progress | None = None, previous: Listing | None = None) -> Listing:
+    """Lists one trace's rollouts. Given a `previous` listing of a trace that grows, it reads only what is new."""
     alone = opened(trace)
+    side = Side(alone, None, False)
 
     def compute() -> Result:
-        rows = scan(*sides_of(alone, None, False), lambda matched: lone_rows(matched, None), progress)
-        return numbered(list(rows)), {}
+        return numbered(list(scan(side, None, lambda matched: lone_rows(matched, None), progress))), {}
 
+    if previous and previous.baseline.manifest.get("id") == alone.manifest.get("id"):
+        return Listing(alone, None, numbered(list(_updated(side, previous))), Rules())
     return Listing(alone, None, cached([alone], None, compute)[0], Rules())
+
+
+def _updated(side: Side, previous: Listing) -> Iterator[pa.RecordBatch]:
+    """A frame of a segment never changes, but its number among the chunks does when another writer adds one."""
+    before = previous.baseline.chunks
+    frames = {(chunk.file, chunk.content[0]): n for n, chunk in enumerate(before) if isinstance(chunk.content, tuple)}
+    bounds = np.searchsorted(previous.rollouts["baseline_chunk"].to_numpy(), np.arange(len(before) + 1))
+    known, column = previous.rollouts.select(ROWS.names), ROWS.get_field_index("baseline_chunk")
+    for number, chunk in enumerate(side.trace.chunks):
+        old = frames.get((chunk.file, chunk.content[0])) if isinstance(chunk.content, tuple) else None
+        if old is None:
+            yield lone_rows(Matched(side.read(number), None), None)
+        elif rows := known[bounds[old] : bounds[old + 1]]:
+            yield from rows.set_column(column, "baseline_chunk", [np.full(len(rows), number, np.int32)]).to_batches()

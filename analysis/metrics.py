@@ -1,5 +1,6 @@
 """The figures that trainers log, under their names and with their averaging. docs/metrics.md lists them."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -21,6 +22,8 @@ ALIASES = {
     "clamp_log_ratio_new_old_indicator": "clip_rate_ppo",
 }
 _PERCENTILES = {"abs_diff_p50": 50, "abs_diff_p90": 90, "abs_diff_p99": 99, "abs_diff_p999": 99.9}
+# Present even when no token is finite on both sides.
+_ALWAYS = ["mean_abs_diff", "mean_delta", "k3_kl", "mult_prob_error"]
 _RESAMPLES = 200
 _GROUPS_AT_ONCE = 256
 
@@ -67,9 +70,10 @@ def metrics_of(cells: dict[str, Array], largest: list[float], sizes: list[Array]
     resampled = ((cells["tokens"] > 0).sum(axis=1) > 1).tolist()
     results = []
     for group, sample in enumerate(sizes):
-        figures = {name: row[group] for name, row in values.items() if row[group] == row[group]}
+        figures = {name: row[group] for name, row in values.items() if not math.isnan(row[group])}
         intervals = {name: bounds[name][group] for name in figures if resampled[group]}
-        figures["max_abs_diff"] = largest[group]
+        figures["max_abs_diff"] = largest[group] if "mean_abs_diff" in figures else math.nan
+        figures |= {name: math.nan for name in _ALWAYS if name not in figures}
         if len(sample):
             figures |= zip(_PERCENTILES, np.percentile(sample, list(_PERCENTILES.values())).tolist(), strict=True)
         figures |= {alias: figures[name] for alias, name in ALIASES.items() if name in figures}

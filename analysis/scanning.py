@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
 from rolltape.analysis.pairing import Piece, pieces
 from rolltape.analysis.side import Matched, Side
 
@@ -38,6 +40,7 @@ def scan(
         if progress:
             progress(done, total)
 
+    _keep_freed_memory()
     running: deque[Future[tuple[T, int]]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
@@ -49,3 +52,8 @@ def scan(
             yield finish()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large arrays back to the kernel, and faults them in again, until it has seen a larger one freed."""
+    np.empty(31 * 2**20, np.uint8)

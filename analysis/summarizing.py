@@ -27,7 +27,7 @@ def summarize(tally: Tally, rollouts: pa.Table, rules: Rules, expected: set[str]
             "the traces have no rollout id in common, so there is nothing to compare. "
             "The candidate must be a replay of the baseline, or be imported with the same ids."
         )
-    if not cells["tokens"].any():
+    if not cells["tokens"].any() and "non-finite" not in tally.sightings:
         seen = " ".join(finding.message for finding in findings) or "The rollouts have no tokens."
         raise RolltapeError(f"no token has a finite logprob on both sides, so there is nothing to compare. {seen}")
     largest = max(tally.largest.values())

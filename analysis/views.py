@@ -71,11 +71,24 @@ def query(listing: Listing, sql: str) -> pa.Table:
     with connect(listing) as connection:
         try:
             result = connection.sql(sql)
-            return pa.table({}) if result is None else pa.table(result.arrow())
+            return pa.table({}) if result is None else _without_decimals(pa.table(result.arrow()))
         except (duckdb.Error, OSError) as error:
             raise RolltapeError(
                 f"{error}\nThe views are rollouts, tokens, events and settings; DESCRIBE one."
             ) from error
+
+
+def _without_decimals(table: pa.Table) -> pa.Table:
+    """DuckDB gives a sum of integers, or a literal such as 0.5, as a decimal, which JSON lacks."""
+    for index, field in enumerate(table.schema):
+        if pa.types.is_decimal(field.type):
+            values = table[index].to_pylist()
+            numbers = [value if value is None else float(value) for value in values]
+            whole = not field.type.scale and all(abs(number or 0) < 2**62 for number in numbers)
+            table = table.set_column(
+                index, field.name, table[index].cast(pa.int64()) if whole else pa.array(numbers, pa.float64())
+            )
+    return table
 
 
 def _events(listing: Listing) -> pa.Table:

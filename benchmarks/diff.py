@@ -1,0 +1,98 @@
+"""`rolltape diff` against scripts that compute its four headline metrics from the same rollouts, as whole processes.
+
+python -m benchmarks.diff [TOKENS...]
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+SIZES = [10_000, 20_000_000]
+REPEATS = 3
+# Slow contenders run once: their spread is small beside the gap.
+REPEAT_BELOW_SECONDS = 4
+_RIVALS = Path(__file__).with_name("diff_rivals.py")
+
+
+def prepare(directory, tokens):
+    """Writes the pair, its candidate in another order, and its ids and logprobs as JSONL and Parquet."""
+    import orjson
+    import pyarrow.parquet as pq
+
+    from benchmarks.pairs import write_pair
+    from rolltape.traces.reader import Trace
+
+    write_pair(Path(directory) / "shuffled", int(tokens), order="shuffled")
+    for path in write_pair(directory, int(tokens)):
+        names = ["id", "prompt_token_ids", "token_ids", "logprobs"]
+        trace = Trace(path)
+        schema = trace.read(trace.chunks[0]).select(names).schema
+        with (
+            path.with_suffix(".jsonl").open("wb") as lines,
+            pq.ParquetWriter(f"{path}.parquet", schema, compression="zstd") as table,
+        ):
+            for batch in trace.batches():
+                table.write_batch(batch.select(names))
+                lines.writelines(orjson.dumps(row) + b"\n" for row in batch.select(names).to_pylist())
+
+
+def timed(command, cache):
+    """Wall seconds, CPU seconds, peak MiB and the metrics printed."""
+    start = time.perf_counter()
+    environment = os.environ | {"ROLLTAPE_COMPARISONS": str(cache)}
+    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, env=environment) as process:
+        output = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    wall = time.perf_counter() - start
+    return wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, json.loads(output)["metrics"]
+
+
+def best(command, directory, cached):
+    runs = []
+    while len(runs) < REPEATS and (not runs or runs[0][0] < REPEAT_BELOW_SECONDS):
+        runs.append(timed(command, directory / "cache" if cached else tempfile.mkdtemp(dir=directory)))
+    return min(runs, key=lambda run: run[0])
+
+
+def contest(directory):
+    def diff(folder):
+        return ["-m", "rolltape", "diff", folder / "baseline", folder / "candidate", "--json"]
+
+    commands = {
+        "json and numpy": [_RIVALS, "with_json", directory],
+        "orjson and numpy": [_RIVALS, "with_orjson", directory],
+        "DuckDB on Parquet": [_RIVALS, "with_duckdb", directory],
+        "polars on Parquet": [_RIVALS, "with_polars", directory],
+        "rolltape diff": diff(directory),
+        "rolltape diff, candidate shuffled": diff(directory / "shuffled"),
+        "rolltape diff, again": diff(directory),
+    }
+    timed(diff(directory), directory / "cache")
+    return {name: best(command, directory, name.endswith("again")) for name, command in commands.items()}
+
+
+def main(sizes):
+    print("| Tokens | Tool | Wall s | CPU s | Peak MiB | Speed against json and numpy |\n|---|---|---|---|---|---|")
+    for tokens in sizes:
+        with tempfile.TemporaryDirectory() as directory:
+            # In a process of its own: a child's peak memory starts from its parent's.
+            code = "import sys, benchmarks.diff; benchmarks.diff.prepare(*sys.argv[1:])"
+            subprocess.run([sys.executable, "-c", code, directory, str(tokens)], check=True)
+            results = contest(Path(directory))
+        script_wall, *_, expected = results["json and numpy"]
+        for name, (wall, cpu, peak, metrics) in results.items():
+            # The shuffled candidate has noise of its own.
+            agrees = all(math.isclose(metrics[metric], value, rel_tol=1e-3) for metric, value in expected.items())
+            assert agrees or "shuffled" in name, (name, metrics, expected)
+            print(
+                f"| {tokens:,} | {name} | {wall:.2f} | {cpu:.2f} | {peak:,.0f} | {script_wall / wall:.1f} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main([int(float(size)) for size in sys.argv[1:]] or SIZES)
