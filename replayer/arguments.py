@@ -59,7 +59,7 @@ def carry_over(engine: Engine, pin: bool = False) -> tuple[dict[str, Any], list[
 
 def resolved_settings(engine: Engine) -> dict[str, Any]:
     """What the engine ran with, whether the user set it or not, as arguments."""
-    found = {"logprobs_mode": engine.logprobs_mode, "dtype": engine.dtype}
+    found: dict[str, Any] = {"logprobs_mode": engine.logprobs_mode, "dtype": engine.dtype}
     found |= {name: engine.config.get(place) for name, place in _RESOLVED.items()}
     if engine.name == "vllm" and engine.config:
         # Releases from before these switches behave as if they were off.
@@ -72,7 +72,9 @@ def resolved_settings(engine: Engine) -> dict[str, Any]:
 def _inert_members(values: dict[str, Any], prefix: str, withheld: list[str]) -> dict[str, Any]:
     kept = {}
     for name, value in values.items():
-        if isinstance(value, dict) and name not in _NEVER and not _SWITCHES_ON_CODE.search(name):
+        if name == "speculative_config" and _is_ngram(value):
+            kept[name] = value
+        elif isinstance(value, dict) and name not in _NEVER and not _SWITCHES_ON_CODE.search(name):
             if members := _inert_members(value, f"{prefix}{name}.", withheld):
                 kept[name] = members
         elif _is_inert(prefix, name, value):
@@ -80,6 +82,12 @@ def _inert_members(values: dict[str, Any], prefix: str, withheld: list[str]) -> 
         elif value:
             withheld.append(prefix + name)
     return kept
+
+
+def _is_ngram(config: Any) -> bool:
+    """The one kind of speculation that loads no second model."""
+    members = config.items() if isinstance(config, dict) and config.get("method") == "ngram" else [("", "")]
+    return all(name == "method" or (type(value) is int and _is_inert("", name, value)) for name, value in members)
 
 
 def _is_inert(prefix: str, name: str, value: Any) -> bool:

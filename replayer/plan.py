@@ -88,8 +88,15 @@ def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], outp
 
 def _weights(source: Source, used: set[int], options: Options, named_model: str | None) -> dict[int, str]:
     """Stops where a rollout would meet other weights than it was sampled under: that would read as a divergence."""
-    updates = {event.weight_version for event in source.events if event.kind == "weights"}
-    weights = checkpoints_of(options.weights, sorted({0} | used | updates), source.events)
+    updates = {event.weight_version: event.details for event in source.events if event.kind == "weights"}
+    weights = checkpoints_of(options.weights, sorted({0, *used, *updates}), source.events)
+    # Loading the same weights again starts a version too.
+    at_start = {0}
+    for version in sorted(updates.keys() - weights.keys()):
+        if updates[version].get("changed") is False and version - 1 in weights:
+            weights[version] = weights[version - 1]
+        elif updates[version].get("changed") is False and version - 1 in at_start:
+            at_start.add(version)
     if options.other_weights:
         return weights
     if source.engine.arguments.get("load_format") == "dummy" and (0 in used or not used):
@@ -98,7 +105,7 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
             "Leave them out with --where 'weight_version > 0'."
         )
     # One version alone is the model's, if the user says so or the trace knows of no other.
-    covered = used if len(used) == 1 and not options.weights and (named_model or not updates) else {0}
+    covered = used if len(used) == 1 and not options.weights and (named_model or not updates) else at_start
     if missing := sorted(used - covered - weights.keys()):
         shown = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
         raise RolltapeError(

@@ -64,6 +64,9 @@ def requirements(engine: Distribution, is_cpu_build: bool) -> Iterator[str]:
     for requirement in map(Requirement, engine.requires or []):
         if requirement.marker and "extra" in str(requirement.marker):
             continue
+        # A CPU build runs no Triton kernel, and its pin clashes with the one that torch's ordinary build has.
+        if is_cpu_build and requirement.name == "triton":
+            continue
         pins = [pin for pin in requirement.specifier if pin.operator == "==" and pin.version.endswith("+cpu")]
         if is_cpu_build and pins:
             # PyPI lacks the +cpu builds of torch; its ordinary build runs on a CPU too.

@@ -44,7 +44,8 @@ class Client:
     settings: Settings
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        request = Request(self.url + path, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+        data = json.dumps(body).encode() if body else None
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
         if key := os.environ.get("VLLM_API_KEY", "").strip():
             # Unredirected: the key goes to the named server alone.
             request.add_unredirected_header("Authorization", f"Bearer {key}")

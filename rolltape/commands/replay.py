@@ -8,6 +8,7 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override an engine argument. Repeatable.")
 ]
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="Where the model is, if not where it was recorded.")]
+Where = Annotated[str | None, typer.Option(metavar="SQL", help="Only rollouts that meet this condition.")]
 Weights = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Checkpoints or adapters: 'dir/{version}', or a list from version 0 on."),
@@ -37,7 +38,7 @@ def run(
     weight_version: Annotated[
         list[int] | None, typer.Option(metavar="N", help="Only rollouts wholly under these versions. Repeatable.")
     ] = None,
-    where: Annotated[str | None, typer.Option(metavar="SQL", help="Only rollouts that meet this condition.")] = None,
+    where: Where = None,
     ray: Annotated[bool, typer.Option("--ray", help="Shard over the GPUs of a Ray cluster.")] = False,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Shard over this many Ray workers.")] = None,
     force: Force = False,

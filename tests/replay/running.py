@@ -1,9 +1,11 @@
 """Replays that a test interrupts."""
 
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 
@@ -28,7 +30,9 @@ def whole_rollouts(path):
 @contextmanager
 def started(*arguments):
     command = [sys.executable, "-m", "rolltape", *map(str, arguments)]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell starts background jobs, such as these tests may be, with Ctrl-C ignored.
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as process:
         try:
             yield process
         finally:

@@ -4,6 +4,7 @@ import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def toy_trace(path, count=12, temperature=1.0, **engine):
     rollouts = []
     for number in range(count):
         prompt, tokens = [number, 7], np.random.default_rng(number).integers(0, VOCABULARY, 6).tolist()
-        logprobs = [logprobs_after(a, temperature)[b] for a, b in zip([7, *tokens], tokens, strict=False)]
+        logprobs = [logprobs_after(a, temperature)[b] for a, b in pairwise([7, *tokens])]
         fields = {"sampling": {"temperature": temperature}, "group": f"g{number // 3}"}
         rollouts.append(make_rollout(number, prompt_token_ids=prompt, logprobs=logprobs, **fields))
         rollouts[-1].token_ids = tokens
@@ -44,7 +45,7 @@ class Toy(ThreadingHTTPServer):
         prompt = body["prompt"]
         choice = {}
         if "prompt_logprobs" in body:
-            rows = [_top(a, 1.0, body["prompt_logprobs"], b) for a, b in zip(prompt, prompt[1:], strict=False)]
+            rows = [_top(a, 1.0, body["prompt_logprobs"], b) for a, b in pairwise(prompt)]
             choice["prompt_logprobs"] = [None, *({t: {"logprob": v} for t, v in row.items()} for row in rows)]
         if "logprobs" in body:
             row = _top(prompt[-1], body["temperature"] if self.processed else 1.0, body["logprobs"])

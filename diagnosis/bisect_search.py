@@ -1,0 +1,50 @@
+"""The two searches of a bisection. Each test starts an engine, so they ask as little as they can."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+# True at parity, False when diverged, None where the engine cannot run.
+Outcome = bool | None
+Item = TypeVar("Item")
+
+
+def smallest_fix(suspects: list[str], test: Callable[[list[str]], Outcome]) -> list[str] | None:
+    """Suspects that restore parity, none of which can be left out; None if all together do not.
+
+    The likeliest come first, and are preferred.
+    """
+    if not suspects:
+        return None
+    if test(suspects[:1]):
+        return suspects[:1]
+    if test(suspects) is None:
+        # The engine rejects at least one of them.
+        for suspect in suspects:
+            if test([suspect]):
+                return [suspect]
+        suspects = [suspect for suspect in suspects if test([suspect]) is not None]
+    return _needed([], suspects, test) if suspects and test(suspects) else None
+
+
+def _needed(given: list[str], suspects: list[str], test: Callable[[list[str]], Outcome]) -> list[str]:
+    """QuickXplain: `given` alone diverges, and with all of `suspects` it does not."""
+    if len(suspects) == 1:
+        return suspects
+    first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+    later = [] if test(given + first) else _needed(given + first, second, test)
+    earlier = [] if later and test(given + later) else _needed(given + later, first, test)
+    return earlier + later
+
+
+def first_bad(releases: Sequence[Item], test: Callable[[Item], Outcome]) -> list[Item]:
+    """The last good release, any that cannot run, and the first bad one. The first given is good, the last bad."""
+    good, bad = 0, len(releases) - 1
+    broken: set[int] = set()
+    while untried := [number for number in range(good + 1, bad) if number not in broken]:
+        middle = untried[len(untried) // 2]
+        outcome = test(releases[middle])
+        if outcome is None:
+            broken.add(middle)
+        else:
+            good, bad = (middle, bad) if outcome else (good, middle)
+    return list(releases[good : bad + 1])
