@@ -1,0 +1,97 @@
+"""The driver, the HTTP back end and bisect on real vLLM."""
+
+import shlex
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.request import urlopen
+
+import numpy as np
+import psutil
+import pytest
+
+from rolltape.analysis.comparison import compare
+from rolltape.replayer.driver import replay
+from rolltape.replayer.environments import prepare
+from rolltape.traces.reader import Trace
+from tests.engines import V0, V18
+from tests.replay.running import are_gone, started, wait_for, whole_rollouts
+from tests.support import MODEL, cli, cli_json, make_rollout, write_trace
+
+pytestmark = pytest.mark.engine
+PROGRAM = Path(__file__).parents[1] / "programs" / "offline.py"
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recording")
+    cli("record", "-o", folder / "baseline", "--engine", V0, "--", "python", PROGRAM, folder, '{"without":["grammar"]}')
+    return Trace(folder / "baseline")
+
+
+@contextmanager
+def vllm_serve(spec, log, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, environment = f"http://127.0.0.1:{port}", prepare(spec)
+    command = [environment.python.with_name("vllm"), "serve", MODEL, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--dtype", "float32", "--max-model-len", "512", "--enforce-eager", *flags]
+
+    def is_up():
+        assert server.poll() is None, log.read_text()[-3000:]
+        with suppress(OSError), urlopen(f"{url}/health"):
+            return True
+
+    with log.open("w") as file:
+        server = psutil.Popen(command, env=environment.variables(), stdout=file, stderr=subprocess.STDOUT)
+    try:
+        wait_for(is_up, seconds=600)
+        yield url
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in [*server.children(recursive=True), server]:
+                process.kill()
+        server.wait()
+
+
+def test_bisect_finds_the_logprobs_mode_and_reuses_its_runs(recording, tmp_path):
+    command = ["bisect", recording.location, "--good", V0, "--bad", V18]
+    found = cli_json(*command, cwd=tmp_path)
+    assert found["settings"] == {"logprobs_mode": "processed_logprobs"}
+    assert shlex.split(found["fix"])[-2:] == ["--set", "logprobs_mode=processed_logprobs"]
+    assert [trial["verdict"] for trial in found["trials"]] == ["diverged", "parity", "diverged"]
+    assert Trace(tmp_path / found["minimal"]).rollout_count == 1
+    again = cli(*command, cwd=tmp_path)
+    assert "Replaying" not in again.stderr
+    assert again.stdout.startswith("Parity is restored by: logprobs_mode=processed_logprobs")
+
+
+def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a-key-for-the-test")
+    with vllm_serve(V18, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
+        scored = replay(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
+        free = replay(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
+    assert scored.replay["skipped"] == {"frequency_penalty cannot be reproduced over HTTP": 1}
+    for candidate in (scored, free):
+        comparison = compare(recording, candidate)
+        assert comparison.verdict == "parity" and comparison.metrics["max_abs_diff"] < 1e-3
+
+
+def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
+    # Made-up tokens keep the engine busy after the recorded rollouts are done.
+    long = [make_rollout(number, tokens=120) for number in range(2)]
+    baseline = write_trace(tmp_path / "baseline", [*recording.rollouts(), *long], **vars(recording.engine))
+    command = ["replay", baseline.location, "-o", tmp_path / "out", "--engine", V0]
+    with started(*command) as driver:
+        wait_for(lambda: whole_rollouts(tmp_path / "out"), seconds=600)
+        children = driver.children(recursive=True)
+        driver.kill()
+    wait_for(lambda: are_gone(children))
+    assert "Resuming" in cli(*command, "--workers", 2, env={"OMP_NUM_THREADS": "1"}).stderr
+    replayed = Trace(tmp_path / "out")
+    assert replayed.finished and len(replayed.sources) == 3
+    found = {rollout.id: rollout.logprobs for rollout in replayed.rollouts()}
+    assert replayed.rollout_count == len(found) == baseline.rollout_count
+    for rollout in recording.rollouts():
+        np.testing.assert_allclose(found[rollout.id], rollout.logprobs, atol=1e-3)

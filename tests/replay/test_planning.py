@@ -1,0 +1,141 @@
+"""What a replay takes over from a trace, and which rollouts and weights it uses."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltape.replayer.arguments import carry_over
+from rolltape.replayer.checkpoints import checkpoints_of
+from rolltape.replayer.cluster import shard
+from rolltape.replayer.job import Job
+from rolltape.replayer.options import Options, format_setting, parse_settings
+from rolltape.replayer.plan import plan
+from rolltape.replayer.selection import Selected, select
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import Trace
+from rolltape.traces.writer import TraceWriter
+from tests.support import make_rollout, write_trace
+
+
+def jobs(trace, **options):
+    asked = Options(**options)
+    return [task.job for task in plan(trace, select(trace, asked), "out", asked)]
+
+
+def updated_trace(path, changed=True, **engine):
+    """r0 is under version 0, r1 spans the update, and r2 is under version 1."""
+    with TraceWriter(path, Engine(model="m", **engine)) as writer:
+        writer.add_events([Event(0, "weights", 1, {"changed": changed}), Event(0, "label", 1, {"label": "40"})])
+        for number, versions in enumerate([[0], [0, 1], [1]]):
+            writer.add(make_rollout(number, versions=versions, version_starts=[0, 5][: len(versions)], reward=number))
+    return Trace(path)
+
+
+def test_arguments_that_were_set_carry_over_and_resolved_ones_only_when_pinned():
+    arguments = {"dtype": "float32", "tensor_parallel_size": 2, "enable_sleep_mode": True, "load_format": "dummy"}
+    arguments["hf_overrides"] = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    engine = Engine("vllm", arguments=arguments, logprobs_mode="processed_logprobs", config={"model_config.seed": 3})
+    expected = {name: arguments[name] for name in ("dtype", "tensor_parallel_size", "hf_overrides")}
+    assert carry_over(engine) == (expected, [])
+    resolved = {"logprobs_mode": "processed_logprobs", "enable_prefix_caching": False, "async_scheduling": False}
+    assert carry_over(engine, pin=True)[0] == expected | resolved | {"seed": 3}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"trust_remote_code": True},
+        {"worker_cls": "mine.Worker"},
+        {"worker_extension_cls": "mine.Extension"},
+        {"logits_processors": ["mine:Processor"]},
+        {"io_processor_plugin": "mine"},
+        {"attention_backend": "mine.Backend"},
+        {"compilation_config": {"backend": "mine.compile"}},
+        {"compilation_config": {"cache_dir": "elsewhere"}},
+        {"hf_overrides": {"auto_map": {"AutoModel": "mine.Model"}}},
+        {"hf_overrides": {"_attn_implementation": "mine"}},
+        {"speculative_config": {"method": "ngram", "model": "mine"}},
+        {"a_future_argument": "mine"},
+    ],
+)
+def test_what_may_name_code_is_withheld_and_named(arguments):
+    carried, [withheld] = carry_over(Engine(arguments=arguments))
+    assert carried == {} and withheld.startswith(*arguments)
+
+
+def test_a_withheld_argument_is_used_when_passed_again(tmp_path):
+    trace = write_trace(tmp_path, [make_rollout(0)], model="m", arguments={"trust_remote_code": True})
+    options = Options(settings={"trust_remote_code": True})
+    [task] = plan(trace, select(trace, options), "out", options)
+    assert (task.job.arguments, task.withheld) == ({"trust_remote_code": True}, [])
+
+
+def test_settings_are_read_as_users_type_them():
+    typed = ["--max-model-len=512", "enforce_eager=True", 'hf_overrides={"a": 1}', "revision=123", "dtype = float32"]
+    settings = {"max_model_len": 512, "enforce_eager": True, "hf_overrides": {"a": 1}, "revision": "123"}
+    assert parse_settings(typed) == settings | {"dtype": "float32"}
+    assert parse_settings([format_setting(*item) for item in settings.items()]) == settings
+    for wrong in ("dtype", "=1", "hf_overrides={a: 1}"):
+        with pytest.raises(RolltapeError):
+            parse_settings([wrong])
+
+
+def test_selection(tmp_path):
+    trace = updated_trace(tmp_path)
+    assert list(select(trace, Options(limit=2))) == ["r0", "r1"]
+    assert list(select(trace, Options(weight_versions=[1]))) == ["r2"]
+    assert list(select(trace, Options(where="reward >= 1", limit=1))) == ["r1"]
+    for where, message in [("reward > 9", "no rollout"), ("nonsense > 1", "--where")]:
+        with pytest.raises(RolltapeError, match=message):
+            select(trace, Options(where=where))
+
+
+def test_changed_weights_need_checkpoints(tmp_path):
+    trace = updated_trace(tmp_path / "trace")
+    (tmp_path / "step-40").mkdir()
+    for options in ({}, {"weight_versions": [1]}, {"weights": f"{tmp_path}/step-{{version}}"}):
+        with pytest.raises(RolltapeError, match="no checkpoint for weight version 1"):
+            jobs(trace, **options)
+    assert jobs(trace, weights=f"{tmp_path}/step-{{label}}")[0].weights == {1: f"{tmp_path}/step-40"}
+    assert jobs(trace, weight_versions=[0])[0].ids == ["r0"]
+    assert jobs(trace, weight_versions=[1], model="later")[0].model == "later"
+    assert not jobs(trace, other_weights=True)[0].check_identity
+    assert jobs(updated_trace(tmp_path / "reloaded", changed=False))[0].ids == ["r0", "r1", "r2"]
+    with pytest.raises(RolltapeError, match="dummy weights"):
+        jobs(updated_trace(tmp_path / "dummy", arguments={"load_format": "dummy"}))
+
+
+def test_lists_of_checkpoints(tmp_path):
+    assert checkpoints_of(["org/a,org/b", "5=org/c", "org/d"], []) == {0: "org/a", 1: "org/b", 5: "org/c", 6: "org/d"}
+    assert checkpoints_of("org/{label}", [0], [Event(0, "label", 0, {"label": "../other"})]) == {}
+    for wrong in (f"{tmp_path}/absent", "a/{step}"):
+        with pytest.raises(RolltapeError):
+            checkpoints_of(wrong, [0])
+
+
+def test_writers_share_an_engine_unless_their_models_differ(tmp_path):
+    for number, model in enumerate(["a", "b", "a"]):
+        trace = write_trace(tmp_path / "trace", [make_rollout(number)], model=model)
+    planned = jobs(trace)
+    assert {job.model: [rollout.id for rollout in job.rollouts()] for job in planned} == {
+        "a": ["r0", "r2"],
+        "b": ["r1"],
+    }
+    job = replace(planned[0], weights={1: "w"}, events=[Event(0, "pause", 0)])
+    job.save(tmp_path / "job.json")
+    assert Job.load(tmp_path / "job.json") == job
+    with pytest.raises(RolltapeError, match="--model"):
+        jobs(write_trace(tmp_path / "dump", [make_rollout(0)]))
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcdefg"), st.integers(1, 100)), min_size=1), st.integers(1, 5))
+def test_shards_hold_every_rollout_once_and_whole_groups(rollouts, count):
+    selected = {str(n): Selected(None, group, tokens, (), None) for n, (group, tokens) in enumerate(rollouts)}
+    shards = shard(list(selected), selected, count)
+    groups = {group for group, _ in rollouts}
+    assert sorted(name for ids in shards for name in ids) == sorted(selected)
+    assert sum(len({selected[name].group for name in ids}) for ids in shards) == len(groups)
+    assert len(shards) == min(count, len(groups))
