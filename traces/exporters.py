@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ _AS_THEY_ARE = ("group", "cached_tokens", "finish_reason", "request_id", "cache_
 _INTEGER_LISTS = ("ranks", "picked_ids", "preempted_at")
 # Every row names its engine, so that any selection of rows can be imported. `trace` is on the first alone.
 _SHARED = [("model", pa.string()), ("engine", pa.string()), ("writer", pa.int32()), ("trace", pa.string())]
-_PARQUET = pa.schema([*ROLLOUTS, *_SHARED])
+# `exact` tells import that a logprob of -9999 is that number, and no stand-in for -inf.
+_PARQUET = pa.schema([*ROLLOUTS, *_SHARED, ("exact", pa.bool_())])
 # orjson writes null for all that is not finite. Doubles that no float32 reaches stand in, and are then spelled out.
 _STAND_INS = {"nan": 1e301, "neginf": -1e300, "posinf": 1e300}
 _SPELLINGS = list(zip(map(orjson.dumps, _STAND_INS.values()), (b"NaN", b"-Infinity", b"Infinity"), strict=True))
@@ -46,6 +48,13 @@ def export(
     trace, output = trace if isinstance(trace, Trace) else Trace(trace), Path(output)
     if not output.name.lower().endswith(_SUFFIXES):
         raise RolltapeError(f"cannot tell the format from the name {output}. End it in {', '.join(_SUFFIXES)}.")
+    with new_file(output, force) as draft:
+        (_write_parquet if draft.suffix == ".parquet" else _write_jsonl)(_parts(trace, progress), draft)
+
+
+@contextmanager
+def new_file(output: Path, force: bool) -> Iterator[Path]:
+    """Yields a draft, as private as a trace, that takes the place of `output` only if the block succeeds."""
     if output.exists() and not output.is_file():
         raise RolltapeError(f"{output} exists and is not a file. Choose another path.")
     if output.exists() and not force:
@@ -54,7 +63,7 @@ def export(
     with tempfile.TemporaryDirectory(dir=output.resolve().parent, prefix=".rolltape-") as scratch:
         draft = Path(scratch) / output.name.lower()
         draft.touch(0o600)
-        (_write_parquet if draft.suffix == ".parquet" else _write_jsonl)(_parts(trace, progress), draft)
+        yield draft
         draft.replace(output.resolve())
 
 
@@ -94,7 +103,7 @@ def _write_parquet(parts: Iterable[_Part], path: Path) -> None:
             for name, kind in _SHARED:
                 value = json.dumps(shared[name]) if isinstance(shared.get(name), dict) else shared.get(name)
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, kind), len(batch)))
-            file.write_batch(batch)
+            file.write_batch(batch.append_column("exact", pa.repeat(True, len(batch))))
 
 
 def _write_jsonl(parts: Iterable[_Part], path: Path) -> None:
@@ -138,7 +147,7 @@ def _top(ids: Array, logprobs: Array) -> dict[str, Any]:
     if ids.size and ids.min() >= 0:
         return {"top_logprobs": orjson.Fragment(text)}
     unpadded = text.replace(b",[-1,-Infinity]", b"").replace(b"[-1,-Infinity]", b"")
-    return {"top_logprobs": orjson.Fragment(unpadded), "top_k": ids.shape[1]}
+    return {"top_logprobs": orjson.Fragment(unpadded), "top_width": ids.shape[1]}
 
 
 def _numbers(values: Array, unknown: Array | None = None) -> bytes:

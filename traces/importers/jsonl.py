@@ -47,7 +47,7 @@ def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     except (OSError, pa.ArrowException) as error:
         if "Truncated" in str(error):
             raise CutOffError(f"{path} is cut off after line {number}") from error
-        raise RolltapeError(f"cannot read {path} after line {number}: {error}.") from error
+        raise RolltapeError(f"{path}, line {number + 1} is damaged, or not what the name says: {error}.") from error
 
 
 def _parse(line: bytes, place: str) -> Any:

@@ -1,5 +1,6 @@
 """The rows of a Parquet file as records, so that any format may come as Parquet."""
 
+import glob
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,11 @@ _JSON_COLUMNS = ("sampling", "lora", "engine", "trace")
 _MAX_BATCH_ROWS = 256
 _BATCH_VALUES = 2**21
 MAX_ROW_VALUES = 2**26
+_WIDEST_ROW = """
+SELECT greatest(max(row_values), 1) FROM (
+    SELECT sum(num_values) // greatest(max(row_group_num_rows), 1) AS row_values
+    FROM parquet_metadata(?) GROUP BY row_group_id
+)"""
 
 
 def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
@@ -34,7 +40,7 @@ def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
 def _rows(path: Path, file: BinaryIO) -> Iterator[dict[str, Any]]:
     try:
         table = pq.ParquetFile(file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False)
-        for batch in table.iter_batches(_batch_rows(path, table.metadata), use_threads=False):
+        for batch in table.iter_batches(_batch_rows(path), use_threads=False):
             batch.validate(full=True)
             columns = {name: _cells(batch[n]) for n, name in enumerate(batch.schema.names) if _is_used(batch[n])}
             yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
@@ -42,15 +48,18 @@ def _rows(path: Path, file: BinaryIO) -> Iterator[dict[str, Any]]:
         raise RolltapeError(f"{path} is cut off, damaged or not Parquet: {error}") from error
 
 
-def _batch_rows(path: Path, metadata: pq.FileMetaData) -> int:
+def _batch_rows(path: Path) -> int:
     """Parquet packs a run of equal values into a few bytes, so the file's size says nothing about memory."""
-    widest = 1
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        values = sum(group.column(number).num_values for number in range(group.num_columns))
-        widest = max(widest, values // max(group.num_rows, 1))
+    import duckdb  # pyarrow aborts the process when asked for damaged column metadata
+
+    try:
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+            [(widest,)] = connection.execute(_WIDEST_ROW, [glob.escape(str(path.absolute()))]).fetchall()
+    except duckdb.Error as error:
+        raise ValueError(str(error).partition("\n")[0]) from error
     if widest > MAX_ROW_VALUES:
         raise RolltapeError(f"{path} has rows of over {MAX_ROW_VALUES:,} values. Put one rollout in a row.")
-    return min(_MAX_BATCH_ROWS, _BATCH_VALUES // widest + 1)
+    return min(_MAX_BATCH_ROWS, _BATCH_VALUES // int(widest) + 1)
 
 
 def _is_used(column: pa.Array) -> bool:

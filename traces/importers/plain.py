@@ -43,7 +43,7 @@ class Plain(Format):
 def _rollout(record: Record) -> Rollout:
     prompt, token_ids = record.integers("prompt_token_ids"), record.integers("token_ids")
     tokens = len(token_ids)
-    logprobs, unknown = record.floats("logprobs", tokens)
+    logprobs, unknown = record.floats("logprobs", tokens, logprobs=not record.has("exact"))
     optional: dict[str, Any] = {name: record.text(name) for name in _TEXTS if name in record.values}
     optional |= {name: record.label(name) for name in _LABELS if name in record.values}
     optional |= {name: record.number(name) for name in ("reward", "time") if name in record.values}
@@ -53,7 +53,7 @@ def _rollout(record: Record) -> Rollout:
     if record.has("entropies"):
         optional["entropies"] = record.floats("entropies", tokens, logprobs=False)[0]
     if record.has("lora"):
-        optional["lora"] = scrub(record.child("lora").free_form())
+        optional["lora"] = scrub(record.child("lora").free_form()) or None
     sampling = read_sampling(record.child("sampling"))
     if record.has("seed"):
         sampling |= read_sampling(record.holding("seed", record.values["seed"]))
@@ -64,15 +64,15 @@ def _rollout(record: Record) -> Rollout:
 def _top(record: Record, tokens: int) -> dict[str, Any]:
     if not record.has("top_logprobs"):
         return {}
-    width = record.integer("top_k") or 0
     if record.has("top_ids"):
+        width = record.require("top_k").integer("top_k") or 0
         ids = record.integers("top_ids", tokens * width, low=-1)
-        logprobs, _ = record.floats("top_logprobs", tokens * width)
+        logprobs, _ = record.floats("top_logprobs", tokens * width, logprobs=False)
         return padded_top(record, "top_ids", ids, logprobs, np.full(tokens, width), width)
     listed = record.items("top_logprobs")
     if listed and len(listed) != tokens:
         record.fail("top_logprobs", f"has {len(listed):,} entries where {tokens:,} are needed")
-    return read_top(record, "top_logprobs", listed, width) if len(listed) == tokens else {}
+    return read_top(record, "top_logprobs", listed, record.integer("top_width") or 0) if len(listed) == tokens else {}
 
 
 def _versions(record: Record, tokens: int) -> dict[str, Any]:

@@ -29,12 +29,8 @@ class Reading:
         for file in postponed:
             self._read(file, may_postpone=False)
         if not self._destination.places:
-            reasons = [
-                *self._destination.sink.dropped,
-                *self._passed_over[:1],
-                *(f"only {name}" for name in self._seen),
-            ]
-            raise RolltapeError(f"found no rollouts to import: {reasons[0].rstrip('.')}.")
+            reasons = [*self._destination.sink.dropped, *(f"only {name}" for name in self._seen), *self._passed_over]
+            raise RolltapeError(f"found no rollouts to import: {[*reasons, 'all is blank'][0].rstrip('.')}.")
         more = f" The same goes for {len(self._passed_over) - 1:,} more files." if self._passed_over[1:] else ""
         return [f"passed over: {reason}{more}" for reason in self._passed_over[:1]]
 

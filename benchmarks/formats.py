@@ -1,0 +1,115 @@
+"""import and export beside the script that one would write instead: python -m benchmarks.formats [TOKENS]
+
+Each side is a whole process. The scripts check nothing and keep only ids, tokens and logprobs.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PROMPT_TOKENS = 128
+TO_PARQUET = """
+import json, sys, pyarrow as pa, pyarrow.parquet as pq
+def flush(rows, writer):
+    table = pa.Table.from_pylist(rows)
+    writer = writer or pq.ParquetWriter(sys.argv[2], table.schema, compression="zstd")
+    writer.write_table(table)
+    rows.clear()
+    return writer
+rows, writer = [], None
+for line in open(sys.argv[1]):
+    row = json.loads(line)
+    if "token_loss_mask" in row:
+        kept = [n for n, generated in enumerate(row["token_loss_mask"][0]) if generated]
+        cut = {name: row[name][0][kept[0] : kept[-1] + 1] for name in ("token_ids", "generation_logprobs", "prev_logprobs")}
+        row = cut | {"prompt_token_ids": row["token_ids"][0][: kept[0]]}
+    rows.append(row)
+    if len(rows) == 1000:
+        writer = flush(rows, writer)
+(flush(rows, writer) if rows else writer).close()
+"""
+TO_JSONL = """
+import json, sys, pyarrow.parquet as pq
+with open(sys.argv[2], "w") as file:
+    for batch in pq.ParquetFile(sys.argv[1]).iter_batches(1000):
+        file.writelines(json.dumps(row) + "\\n" for row in batch.to_pylist())
+"""
+DUCKDB = """
+import sys, duckdb
+duckdb.sql(f"COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}' " + ("(COMPRESSION zstd)" if "parquet" in sys.argv[2] else "(FORMAT json)"))
+"""
+
+
+def plain_lines(tokens: int, mean_length: int, top_k: int = 0) -> Iterator[dict[str, Any]]:
+    random = np.random.default_rng(0)
+    for number, length in enumerate(random.integers(1, 2 * mean_length, tokens // mean_length)):
+        ids = random.integers(0, 150_000, PROMPT_TOKENS + length).tolist()
+        line = {"id": str(number), "model": "m", "sampling": {"temperature": 1.0}}
+        line |= {"prompt_token_ids": ids[:PROMPT_TOKENS], "token_ids": ids[PROMPT_TOKENS:]}
+        line["logprobs"] = (-random.exponential(1, length)).astype(np.float32).tolist()
+        if top_k:
+            values = (-np.sort(random.exponential(3, (length, top_k)))).astype(np.float32).tolist()
+            top_ids = random.integers(0, 150_000, (length, top_k)).tolist()
+            line["top_logprobs"] = [list(zip(*token, strict=True)) for token in zip(top_ids, values, strict=True)]
+        yield line
+
+
+def nemo_lines(tokens: int, mean_length: int) -> Iterator[dict[str, Any]]:
+    for line in plain_lines(tokens, mean_length):
+        before, after = [0] * PROMPT_TOKENS, [0] * (2 * mean_length - len(line["token_ids"]))
+        logprobs = [[*map(float, before), *line["logprobs"], *map(float, after)]]
+        yield {
+            "idx": int(line["id"]),
+            "token_ids": [line["prompt_token_ids"] + line["token_ids"] + after],
+            "token_loss_mask": [before + [1] * len(line["token_ids"]) + after],
+            "generation_logprobs": logprobs,
+            "prev_logprobs": logprobs,
+        }
+
+
+def timed(*arguments: object) -> str:
+    def cpu() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    started, used = time.perf_counter(), cpu()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return f"{time.perf_counter() - started:.1f} ({cpu() - used:.1f})"
+
+
+def measure(name: str, lines: Iterator[dict[str, Any]], folder: Path) -> None:
+    dump, trace, table = folder / "dump.jsonl", folder / "trace", folder / "script.parquet"
+    with dump.open("w") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+    ours = timed("-m", "rolltape", "import", dump, "-o", trace)
+    script, duckdb = timed("-c", TO_PARQUET, dump, table), timed("-c", DUCKDB, dump, folder / "duckdb.parquet")
+    print(f"| import {name} | {dump.stat().st_size / 1e6:,.0f} | {ours} | {script} | {duckdb} |", flush=True)
+    if "NeMo" not in name:
+        ours = timed("-m", "rolltape", "export", trace, "-o", dump, "--force")
+        script, duckdb = timed("-c", TO_JSONL, table, dump), timed("-c", DUCKDB, table, dump)
+        print(f"| export {name} | | {ours} | {script} | {duckdb} |", flush=True)
+
+
+def main() -> None:
+    tokens = int(float(sys.argv[1])) if len(sys.argv) > 1 else 10_000_000
+    cases = {
+        f"{tokens:,} tokens, 1,000 a rollout": plain_lines(tokens, 1000),
+        f"{tokens // 5:,} tokens, 50 a rollout": plain_lines(tokens // 5, 50),
+        f"{tokens // 10:,} tokens with top-5": plain_lines(tokens // 10, 1000, top_k=5),
+        f"{tokens // 4:,} tokens from NeMo-RL": nemo_lines(tokens // 4, 1000),
+    }
+    print("| Seconds (CPU seconds) | JSONL, MB | rolltape | json and pyarrow | DuckDB COPY |\n|---|---|---|---|---|")
+    for name, lines in cases.items():
+        with tempfile.TemporaryDirectory() as folder:
+            measure(name, lines, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Small dumps, laid out as each framework's writer lays them out."""
+
+import io
+import json
+import pickle
+import zipfile
+
+import numpy as np
+
+from rolltape.traces.importers.dumps import import_dumps
+
+PLAIN = {"id": "a", "prompt_token_ids": [1, 2], "token_ids": [3, 4], "logprobs": [-0.5, -1.5]}
+PIPELINERL = [
+    {
+        "text": "…",
+        "n_predicted": 7,
+        "reward": float(number),
+        "logprobs": [-0.5, -0.25],
+        "ref_logprobs": [],
+        "input_ids": [1, 2, 3, 4 + number],
+        "labels": [-100, -100, 3, 4 + number],
+        "group_id": "actor0_7",
+        "finished": bool(number),
+        "visual_features": None,
+        "metadata": {"model_version": 4096, "rollout_index": number, "step_index": 0},
+    }
+    for number in range(2)
+]
+NEMO_RL = {
+    "content": [["question", "answer", "tool", "answer"]],
+    "rewards": [1.0],
+    "input_lengths": [7],
+    "token_ids": [[1, 2, 3, 4, 5, 6, 7, 0, 0]],
+    "token_loss_mask": [[0, 0, 1, 1, 0, 1, 1, 0, 0]],
+    "sample_loss_mask": [1.0],
+    "generation_logprobs": [[0.0, 0.0, -0.5, -1.0, 0.0, -2.0, -0.25, 0.0, 0.0]],
+    "prev_logprobs": [[0.0, -9.0, -0.5, -1.125, -9.0, -2.0, -0.25, -9.0, -9.0]],
+    "idx": 0,
+}
+PRIME_RL = {
+    "schema_version": 1,
+    "step": 3,
+    "rank": 1,
+    "export_sequence_idx": 0,
+    "token_ids": [1, 2, 3, 4],
+    "loss_mask": [False, False, True, True],
+    "inference_logprobs": [0.0, 0.0, -0.5, None],
+    "trainer_logprobs": [-10.8, -4.0, -0.75, -1.0],
+    "entropy": [10.8, 3.0, 0.5, 2.0],
+    "rl_weights": [None] * 4,
+    "ref_kl_weights": [None] * 4,
+}
+COMPLETION = {
+    "request": {"model": "m", "prompt": [[1, 2], [5]], "n": 2, "seed": 10, "temperature": 0.5, "logprobs": 1},
+    "response": {
+        "id": "cmpl-1",
+        "model": "m",
+        "choices": [
+            {
+                "index": index,
+                "finish_reason": "length",
+                "logprobs": {
+                    "tokens": [f"token_id:{20 + index}", "token_id:9"],
+                    "token_logprobs": [-2.0, -9999.0],
+                    "top_logprobs": [{f"token_id:{20 + index}": -2.0, "token_id:7": -0.5}, {"token_id:8": -0.25}],
+                },
+            }
+            for index in range(4)
+        ],
+    },
+}
+CHAT = {
+    "request": {"messages": [{"role": "user", "content": "hi"}], "max_completion_tokens": 9, "top_k": 0, "stop": "x"},
+    "response": {
+        "model": "m",
+        "prompt_token_ids": [1, 2],
+        "usage": {"prompt_tokens_details": {"cached_tokens": 1}},
+        "choices": [
+            {
+                "index": 0,
+                "token_ids": [3],
+                "finish_reason": "stop",
+                "logprobs": {
+                    "content": [{"token": "a", "logprob": -1, "top_logprobs": [{"token": "a", "logprob": -1}]}]
+                },
+            }
+        ],
+    },
+}
+BATCH_INPUT = {"custom_id": "q1", "method": "POST", "url": "/v1/chat/completions", "body": CHAT["request"]}
+BATCH_OUTPUT = {"custom_id": "q1", "response": {"status_code": 200, "body": CHAT["response"]}, "error": None}
+SLIME_SAMPLE = {
+    "group_index": 2,
+    "index": 5,
+    "tokens": [1, 2, 300, 70000, 5],
+    "response_length": 3,
+    "reward": 1,
+    "loss_mask": None,
+    "weight_versions": ["4"],
+    "rollout_log_probs": [-0.5, -1.0, -2.0],
+    "status": "truncated",
+    "metadata": {"anything": {(1, 2): np.float32(3)}},
+}
+
+
+def write_lines(path, *lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def import_lines(folder, *lines, name="dump.jsonl", **options):
+    return import_dumps(write_lines(folder / name, *lines), folder / "trace", force=True, **options)
+
+
+def torch_zip(content):
+    """torch.save's container, for content without tensors. test_real_dumps.py has torch itself write one with them."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        pickled = content if isinstance(content, bytes) else pickle.dumps(content, protocol=2)
+        archive.writestr(zipfile.ZipInfo("0/data.pkl"), pickled)
+    return buffer.getvalue()
+
+
+def listed(trace):
+    return [(r.id, r.prompt_token_ids.tolist(), r.token_ids.tolist(), r.logprobs.tolist()) for r in trace.rollouts()]

@@ -1,0 +1,146 @@
+import copy
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers.dumps import import_dumps
+from rolltape.traces.reader import Trace
+from tests.formats import dumps
+from tests.formats.dumps import import_lines, listed, torch_zip, write_lines
+from tests.support import cli, cli_json
+
+
+def test_pipelinerl(tmp_path):
+    trace = import_lines(tmp_path, dumps.PIPELINERL)
+    assert listed(trace) == [(f"actor0_7/{n}/0", [1, 2], [3, 4 + n], [-0.5, -0.25]) for n in range(2)]
+    found = [(r.group, r.reward, r.finish_reason, r.versions.tolist(), r.sampling) for r in trace.rollouts()]
+    assert found == [("actor0_7", 0.0, "length", [4096], {}), ("actor0_7", 1.0, "stop", [4096], {})]
+    assert not (tmp_path / "trace" / "trainer").exists()
+
+
+def test_a_restarted_run_repeats_its_names(tmp_path):
+    trace = import_lines(tmp_path, dumps.PIPELINERL[:1], dumps.PIPELINERL[:1])
+    assert [r.id for r in trace.rollouts()] == ["actor0_7/0/0", "actor0_7/0/0#2"]
+
+
+def test_nemo_rl_becomes_a_pair_with_one_rollout_a_turn(tmp_path):
+    dump = write_lines(tmp_path / "train_data_step3.jsonl", dumps.NEMO_RL)
+    said = cli("import", dump, "-o", tmp_path / "run", "--temperature", 0.7, "--set", "top_p=0.9").stderr
+    assert f"rolltape diff {tmp_path}/run {tmp_path}/run/trainer" in said
+    assert "--model" in said
+    assert listed(Trace(tmp_path / "run")) == [
+        ("step3/0/turn0", [1, 2], [3, 4], [-0.5, -1.0]),
+        ("step3/0/turn1", [1, 2, 3, 4, 5], [6, 7], [-2.0, -0.25]),
+    ]
+    assert next(Trace(tmp_path / "run" / "trainer").rollouts()).sampling == {"temperature": 0.7, "top_p": 0.9}
+    compared = cli_json("diff", tmp_path / "run", tmp_path / "run" / "trainer")
+    assert (compared["tokens"], compared["metrics"]["max_abs_diff"], compared["metrics"]["reward"]) == (4, 0.125, 1)
+
+
+def test_nemo_rl_placeholders_are_not_taken_for_data(tmp_path):
+    trace = import_lines(tmp_path, dumps.NEMO_RL | {"prev_logprobs": [[0.0] * 9], "filtered_rewards": [0.25]})
+    assert next(trace.rollouts()).reward == 0.25
+    assert not (tmp_path / "trace" / "trainer").exists()
+
+
+def test_prime_rl(tmp_path):
+    distilled = dumps.PRIME_RL | {"rl_weights": [0.0] * 4}
+    trace = import_lines(tmp_path, dumps.PRIME_RL, distilled, trainer_dtype="fp32", model="m")
+    [engine], trainer = trace.rollouts(), Trace(tmp_path / "trace" / "trainer")
+    assert (engine.unknown.tolist(), engine.sampling, engine.versions) == ([False, True], {}, None)
+    assert listed(trainer) == [("step3/rank1/0", [1, 2], [3, 4], [-0.75, -1.0])]
+    assert next(trainer.rollouts()).entropies.tolist() == [0.5, 2.0]
+    assert (trainer.engine.dtype, trainer.engine.model, trace.engine.dtype) == ("float32", "m", None)
+    assert sum(trace.dropped.values()) == 1
+
+
+def test_completions_with_several_prompts_and_samples(tmp_path):
+    trace = import_lines(tmp_path, dumps.COMPLETION, sampling={"temperature": 1, "top_p": 0.5})
+    prompts = [[1, 2], [1, 2], [5], [5]]
+    assert listed(trace) == [(f"1/{n}", prompts[n], [20 + n, 9], [-2.0, -np.inf]) for n in range(4)]
+    rollouts = list(trace.rollouts())
+    assert [r.sampling for r in rollouts] == [{"temperature": 0.5, "top_p": 0.5, "seed": s} for s in (10, 11, 10, 11)]
+    assert rollouts[0].top_ids.tolist() == [[7], [8]]
+    assert rollouts[0].group == rollouts[1].group != rollouts[2].group
+
+
+def test_chat_and_failed_requests(tmp_path):
+    failed = {"request": dumps.CHAT["request"], "response": {"error": {"message": "too long"}}}
+    trace = import_lines(tmp_path, failed, dumps.CHAT)
+    [rollout] = trace.rollouts()
+    assert listed(trace) == [("2", [1, 2], [3], [-1.0])]
+    assert (rollout.sampling, rollout.cached_tokens) == ({"max_tokens": 9, "top_k": -1, "stop": ["x"]}, 1)
+    assert (rollout.top_ids, trace.dropped) == (None, {"the request failed": 1})
+
+
+@pytest.mark.parametrize(("sampled", "top"), [(-6.0, [7]), (-1.25, [7, 3])])
+def test_chat_lists_the_sampled_token_even_outside_the_top_k(tmp_path, sampled, top):
+    line = copy.deepcopy(dumps.CHAT)
+    entries = [{"token": "token_id:3", "logprob": sampled}, {"token": "token_id:7", "logprob": -0.5}]
+    line["response"]["choices"][0]["logprobs"]["content"] = [entries[0] | {"top_logprobs": entries}]
+    assert next(import_lines(tmp_path, line).rollouts()).top_ids.tolist() == [top]
+
+
+def test_credentials_stay_out(tmp_path):
+    secret = "hunter2hunter2"
+    body = dumps.CHAT["request"] | {"api_key": secret, "user": secret, "cache_salt": secret}
+    request = {"url": f"http://me:{secret}@host/v1", "headers": {"Authorization": f"Bearer {secret}"}, "body": body}
+    response = dumps.CHAT["response"] | {"model": f"s3://me:{secret}@bucket/model"}
+    plain = dumps.PLAIN | {"sampling": {"api_key": secret}, "engine": {"arguments": {"hf_token": secret}}}
+    files = [
+        write_lines(tmp_path / "log.jsonl", {"request": request, "response": response}),
+        write_lines(tmp_path / "plain.jsonl", plain),
+    ]
+    trace = import_dumps(files, tmp_path / "trace")
+    assert trace.rollout_count == 2
+    assert secret not in repr([trace.table().to_pylist(), trace.sources, trace.manifest])
+
+
+def test_run_batch_joins_output_and_input_in_any_order(tmp_path):
+    output = write_lines(tmp_path / "batch" / "a.jsonl", dumps.BATCH_OUTPUT)
+    requests = write_lines(tmp_path / "batch" / "b.jsonl", dumps.BATCH_INPUT)
+    [rollout] = import_dumps(tmp_path / "batch", tmp_path / "both").rollouts()
+    assert (rollout.id, rollout.sampling["max_tokens"]) == ("q1", 9)
+    assert next(import_dumps(output, tmp_path / "alone").rollouts()).sampling == {}
+    with pytest.raises(RolltapeError, match="only vllm run-batch input"):
+        import_dumps(requests, tmp_path / "none")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_slime(tmp_path, protocol):
+    content = pickle.dumps({"rollout_id": 3, "samples": [dumps.SLIME_SAMPLE]}, protocol)
+    (tmp_path / "3.pt").write_bytes(torch_zip(content))
+    trace = import_dumps(tmp_path / "3.pt", tmp_path / "trace")
+    [rollout] = trace.rollouts()
+    assert listed(trace) == [("3/5", [1, 2], [300, 70000, 5], [-0.5, -1.0, -2.0])]
+    assert (rollout.group, rollout.reward, rollout.finish_reason, rollout.versions[0]) == ("2", 1, "length", 4)
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (tmp_path / "0.pt").write_bytes(torch_zip({"samples": [dumps.SLIME_SAMPLE | {"metadata": Trap()}]}))
+    assert import_dumps(tmp_path / "0.pt", tmp_path / "trace").rollout_count == 1
+    (tmp_path / "1.pt").write_bytes(torch_zip({"samples": [dumps.SLIME_SAMPLE | {"tokens": Trap()}]}))
+    with pytest.raises(RolltapeError, match="sample 0: `tokens` must be a list"):
+        import_dumps(tmp_path / "1.pt", tmp_path / "other")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"input": "question", "output": "answer", "score": 1.0, "step": 1},
+        {"step": 1, "prompt": "question", "completion": "answer", "advantage": 0.5},
+        {"content": [["question", "answer"]], "rewards": [1.0], "idx": 0},
+        json.loads(json.dumps(dumps.CHAT).replace("token_ids", "other")),
+    ],
+)
+def test_text_only_dumps_say_how_to_record(tmp_path, line):
+    with pytest.raises(RolltapeError, match=r"line 1.*Text cannot be replayed.*rolltape record"):
+        import_lines(tmp_path, line)
