@@ -13,7 +13,7 @@ from rolltape.replayer.locks import locked
 from rolltape.traces.errors import RolltapeError
 
 # Nearly all of it is torch with its CUDA libraries, so releases differ little.
-FOOTPRINT = "about 3 to 4 GB to download, 6 to 9 GB on disk"
+FOOTPRINT = "about 3 to 5 GB to download, 6 to 9 GB on disk"
 _RECEIPT = "rolltape-built"
 
 

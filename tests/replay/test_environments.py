@@ -78,13 +78,14 @@ def test_an_existing_environment_gets_rolltape_and_stays_unchanged(wheel, tmp_pa
     with pytest.raises(RolltapeError, match="has no vllm"):
         prepare(str(tmp_path / "venv"))
     [packages] = (tmp_path / "venv").glob("lib/*/site-packages")
-    for installed in (wheel("vllm", "0.9.1"), wheel("zstandard", "0.23")):
+    for installed in (wheel("vllm", "0.9.1"), wheel("zstandard", "0.23"), wheel("numpy", "1.26")):
         zipfile.ZipFile(installed).extractall(packages)
+    wheel("pyarrow", "20")
     before = sorted(packages.iterdir())
     environment = prepare(str(tmp_path / "venv"))
     assert plugins_in(environment) == "rolltape.recorder.plugin:register\n"
     assert sorted(packages.iterdir()) == before
-    assert (environment.overlay / "pyarrow").exists() and not (environment.overlay / "zstandard").exists()
+    assert (environment.overlay / "pyarrow-20.dist-info").exists() and not (environment.overlay / "zstandard").exists()
 
 
 def test_releases_come_from_the_index(wheel):
