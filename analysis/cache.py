@@ -24,9 +24,17 @@ def cache_root() -> Path:
     return Path(os.environ.get("ROLLTAPE_CACHE") or default).expanduser().absolute()
 
 
+def private_folder() -> Path:
+    """Where whatever is derived from traces goes. It may not exist, if it cannot be made."""
+    folder = Path(os.environ.get("ROLLTAPE_COMPARISONS") or cache_root() / "comparisons")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
 def cached(traces: list[Trace], options: object, compute: Callable[[], Result]) -> Result:
     """A table and what goes with it, from disk if these traces have not changed since it was computed."""
-    folder = Path(os.environ.get("ROLLTAPE_COMPARISONS") or cache_root() / "comparisons")
+    folder = private_folder()
     places = [trace.location if "://" in trace.location else os.path.realpath(trace.location) for trace in traces]
     # Named after the places, so that the result for a trace that grows replaces the one before.
     file = folder / f"{hashlib.sha256(json.dumps([places, options]).encode()).hexdigest()[:32]}.arrow"
@@ -52,7 +60,6 @@ def _code_digest() -> str:
 
 
 def _store(file: Path, table: pa.Table) -> None:
-    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=file.parent, suffix=".arrow")
     os.close(descriptor)
     try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from rolltape.analysis.alignment import Aligned
 from rolltape.analysis.floor import floor_at, lower_probability
-from rolltape.analysis.ragged import rows_of
+from rolltape.analysis.ragged import rows_of, union
 from rolltape.analysis.side import UNKNOWN_BITS
 from rolltape.traces.columns import Array
 
@@ -48,7 +48,7 @@ def deltas_of(aligned: Aligned) -> Deltas:
     unknown = absent.any(axis=0) & ~broken
     both = np.isneginf(sides).all(axis=0)
     flipped = ~(broken | unknown | both) & _at_edge(aligned, sides, rows_of(excluded, aligned.offsets))
-    non_finite = np.union1d(excluded[~(unknown | both | flipped)], _positive(aligned, baseline, candidate))
+    non_finite = union(excluded[~(unknown | both | flipped)], _positive(aligned, baseline, candidate))
     kinds = excluded[unknown], excluded[both], excluded[flipped], non_finite
     return Deltas(baseline, candidate, delta, size, probability, floor, excluded, *kinds)
 

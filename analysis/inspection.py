@@ -9,7 +9,7 @@ from rolltape.analysis.alignment import Aligned, Rules, align
 from rolltape.analysis.deltas import Deltas, deltas_of
 from rolltape.analysis.divergence import find_divergences
 from rolltape.analysis.forks import fork_severity
-from rolltape.analysis.ragged import counts_in, first_in
+from rolltape.analysis.ragged import counts_in, first_in, union
 from rolltape.traces.columns import Array
 
 # The severity of a fault that no amount of rounding gives, such as a NaN or another prompt.
@@ -32,9 +32,9 @@ def inspect(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -
     aligned = align(baseline, candidate, rules)
     deltas = deltas_of(aligned)
     with np.errstate(over="ignore"):
-        floors = np.minimum(deltas.size / deltas.floor, CERTAIN)
+        floors = deltas.size / deltas.floor
     found = find_divergences(aligned, deltas, floors)
-    divergent = np.union1d(found.tokens, deltas.non_finite) if len(deltas.non_finite) else found.tokens
+    divergent = union(found.tokens, deltas.non_finite)
     forked = aligned.tokens_differ & rules.free
     shift = fork_severity(aligned) if rules.free else np.zeros(len(forked))
 
@@ -58,5 +58,5 @@ def inspect(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -
     first = np.where((first < 0) & (ends_apart | (shift >= 1)), aligned.lengths, first)
     first[aligned.prompt_differs] = 0
     certain = aligned.prompt_differs | ends_apart | (findings["non-finite"][0] > 0)
-    severity = np.where(certain, CERTAIN, np.maximum(found.severity, shift))
+    severity = np.where(certain, CERTAIN, np.minimum(np.maximum(found.severity, shift), CERTAIN))
     return Inspection(aligned, deltas, floors, divergent, first, severity, findings)

@@ -19,7 +19,8 @@ from rolltape.analysis.side import Matched, Side
 from rolltape.analysis.spill import Spill
 from rolltape.traces.columns import Array, offsets_of
 
-ROUND_CHUNKS = 6
+ROUND_CHUNKS = 3
+_PARTITION_ROUNDS = 3
 WAITING_BYTES = 16 * 2**20
 _PIECE_TOKENS = 400_000
 
@@ -36,7 +37,8 @@ def pieces(baseline: Side, candidate: Side | None, pool: Executor, each_round: C
         return
     rounds = -(-max(len(baseline.trace.chunks), len(candidate.trace.chunks), 1) // ROUND_CHUNKS)
     waiting: tuple[Batches, Batches] = ([], [])
-    with closing(Spill(2 * rounds)) as left, closing(Spill(2 * rounds)) as right:
+    partitions = 1 + rounds // _PARTITION_ROUNDS
+    with closing(Spill(partitions)) as left, closing(Spill(partitions)) as right:
         for fresh in zip(_rounds(baseline, rounds, pool), _rounds(candidate, rounds, pool), strict=True):
             each_round()
             found, waiting = _join(waiting[0] + fresh[0], waiting[1] + fresh[1])

@@ -68,6 +68,11 @@ def first_in(indices: Array, offsets: Array) -> Array:
     return np.where(first < offsets[1:], first - offsets[:-1], -1)
 
 
+def union(indices: Array, others: Array) -> Array:
+    """Of sorted indices; `others` is nearly always empty."""
+    return np.union1d(indices, others) if len(others) else indices
+
+
 def merged(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     if len(batches) == 1:
         return batches[0]

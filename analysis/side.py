@@ -26,12 +26,14 @@ class Side:
         self._first_ordinals = offsets_of(np.array([chunk.rollouts for chunk in trace.chunks], np.int64))
 
     def read(self, number: int) -> pa.RecordBatch:
-        return self.slim(
-            self.trace.read(self.trace.chunks[number]), number, np.arange(self.trace.chunks[number].rollouts)
-        )
+        batch = self.trace.read(self.trace.chunks[number])
+        rows = np.arange(len(batch))
+        slim = self.slim(batch, number, rows)
+        # A view keeps the whole chunk in memory, and top-k lists can be most of it.
+        return slim.take(rows) if 2 * slim.nbytes < batch.nbytes else slim
 
     def slim(self, batch: pa.RecordBatch, number: int, rows: Array) -> pa.RecordBatch:
-        """`batch` holds these rows of chunk `number`; or none, if the chunk was lost to damage."""
+        """`batch` holds these rows of chunk `number`."""
         count, source = len(batch), self.trace.chunks[number].source
         lengths = lengths_of(batch["token_ids"])
         temperature, edge = temperatures_and_edges(batch["sampling"])
@@ -45,8 +47,8 @@ class Side:
             "tokens": lengths,
             "prompt_tokens": lengths_of(batch["prompt_token_ids"]),
             "chunk": np.full(count, number, np.int32),
-            "row": rows[:count].astype(np.int32),
-            "ordinal": rows[:count] + self._first_ordinals[number],
+            "row": rows.astype(np.int32),
+            "ordinal": rows + self._first_ordinals[number],
             "temperature": temperature,
             "edge": np.zeros(count) if str(mode).startswith("raw") else edge,
             "rounding": np.full(count, self._scales[source.name]),
@@ -81,8 +83,9 @@ def _marked_logprobs(column: pa.ListArray) -> Array:
 def _likeliest_ids(batch: pa.RecordBatch, lengths: Array) -> pa.LargeBinaryArray:
     top_k, top_ids = batch["top_k"].to_numpy(), flat_values(batch["top_ids"])
     lengths = lengths * (top_k > 0)
-    widths = np.unique(top_k[top_k > 0])
-    firsts = slice(None, None, widths[0]) if len(widths) == 1 else offsets_of(np.repeat(top_k, lengths))[:-1]
+    width = top_k.max(initial=1)
+    even = len(top_ids) == width * lengths.sum()
+    firsts = slice(None, None, width) if even else offsets_of(np.repeat(top_k, lengths))[:-1]
     return pack(top_ids[firsts].astype(np.int32), lengths)
 
 

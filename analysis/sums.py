@@ -1,5 +1,6 @@
 """The sums that every metric is made of, for each stretch of a rollout under one weight version."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,18 +55,19 @@ def span_sums(seen: Inspection, spans: Spans, epsilon: float) -> dict[str, Array
     largest = float(size.max(initial=0))
     k3, reverse = _k3_both_ways(delta, largest, sums["size"].sum() / max(len(size), 1))
     sums |= {"k3": total(k3), "reverse_k3": total(reverse)}
-    sums["squared"] = sums["clamped_squared"] = total(_ratio_squared_excess(k3, delta))
+    growth = np.maximum(k3, reverse, out=reverse)
+    excess = np.add(k3, delta, out=k3)  # ratio - 1
+    sums["squared"] = sums["clamped_squared"] = total(np.square(excess, out=excess)) + 2 * (sums["k3"] + sums["delta"])
     if largest > _VERL_CLAMP:
         sums["clamped_squared"] = total(np.expm1(2 * np.clip(delta, -_VERL_CLAMP, _VERL_CLAMP), dtype=np.float64))
-    growth = np.maximum(k3, reverse, out=reverse)
     growth += size  # exp|delta| - 1
     sums["growth"] = total(growth)
     sums["probability_gap"] = total(_probability_gaps(seen, growth, largest))
-    sums["above"], sums["below"] = count(delta > np.log1p(epsilon)), count(delta < np.log1p(-epsilon))
+    sums["above"], sums["below"] = count(delta > math.log1p(epsilon)), count(delta < math.log1p(-epsilon))
 
-    clipped = np.minimum(seen.floors, _CLIP_FLOORS)
-    sums["spread"] = total(clipped)
-    sums["shift"] = total(np.copysign(clipped, delta, out=clipped))
+    clipped = delta / seen.deltas.floor
+    np.clip(clipped, -_CLIP_FLOORS, _CLIP_FLOORS, out=clipped)
+    sums["spread"], sums["shift"] = total(np.abs(clipped)), total(clipped)
     sums["tilt"] = 2 * total(np.multiply(clipped, probability, out=clipped)) - sums["shift"]
     sums["edge_flips"] = counts_in(seen.deltas.edge_flips, spans.offsets)
 
@@ -93,12 +95,6 @@ def _k3_both_ways(delta: Array, largest: float, mean: float) -> tuple[Array, Arr
     inverse -= 1
     inverse += delta
     return ratio, inverse
-
-
-def _ratio_squared_excess(k3: Array, delta: Array) -> Array:
-    excess: Array = k3 + delta
-    excess *= excess + 2
-    return excess
 
 
 def _probability_gaps(seen: Inspection, growth: Array, largest: float) -> Array:

@@ -1,14 +1,19 @@
 """DuckDB views over a pair or one trace: rollouts, tokens, events and settings."""
 
 import json
+import uuid
+from collections.abc import Iterator
 from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from rolltape.analysis.cache import private_folder
 from rolltape.analysis.listing import Listing
+from rolltape.analysis.ragged import merged
 from rolltape.analysis.token_rows import TOKENS, token_batches
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
@@ -39,12 +44,14 @@ class _Tokens(ds.Dataset):  # type: ignore[misc]
     def schema(self) -> pa.Schema:
         return TOKENS
 
-    def scanner(self, columns: list[str] | None = None, filter: ds.Expression | None = None, **_: Any) -> ds.Scanner:
-        columns = columns or TOKENS.names
-        needed = [name for name in TOKENS.names if name in columns or (filter is not None and name in str(filter))]
+    def scanner(self, columns: list[str] | None = None, filter: ds.Expression | None = None, **_: Any) -> Any:
+        """Not Arrow's own Scanner: that reads ahead on threads which outlive the query and crash Python's exit."""
+        wanted = columns or TOKENS.names
+        needed = [name for name in TOKENS.names if name in wanted or (filter is not None and name in str(filter))]
         batches = token_batches(self._listing, needed, self._rows(filter))
-        schema = pa.schema([TOKENS.field(name) for name in needed])
-        return ds.Scanner.from_batches(batches, schema=schema, columns=columns, filter=filter, batch_readahead=1)
+        kept = ((batch if filter is None else _filtered(batch, filter)).select(wanted) for batch in batches)
+        reader = pa.RecordBatchReader.from_batches(pa.schema(map(TOKENS.field, wanted)), kept)
+        return SimpleNamespace(to_reader=lambda: reader)
 
     def _rows(self, filter: ds.Expression | None) -> Array | None:
         """The few rollouts that a filter on ids leaves, if it is one."""
@@ -57,9 +64,18 @@ class _Tokens(ds.Dataset):  # type: ignore[misc]
         return rows if len(rows) <= _FETCHED_ROLLOUTS else None
 
 
+def _filtered(batch: pa.RecordBatch, condition: ds.Expression) -> pa.RecordBatch:
+    kept = ds.dataset(batch).to_table(filter=condition, use_threads=False)
+    return merged(kept.to_batches() or [batch[:0]])
+
+
 def connect(listing: Listing) -> duckdb.DuckDBPyConnection:
     """A connection of its own, for one thread."""
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "python_enable_replacements": False})
+    # Left to itself, DuckDB would put what does not fit in memory in the working directory, for all to read.
+    scratch = str(private_folder() / f"sql-{uuid.uuid4().hex}")
+    connection = duckdb.connect(
+        config={"autoinstall_known_extensions": False, "python_enable_replacements": False, "temp_directory": scratch}
+    )
     connection.register("rollouts", listing.rollouts)
     connection.register("tokens", _Tokens(listing))
     connection.register("events", _events(listing))
@@ -68,27 +84,21 @@ def connect(listing: Listing) -> duckdb.DuckDBPyConnection:
 
 
 def query(listing: Listing, sql: str) -> pa.Table:
+    return pa.Table.from_batches(list(stream(listing, sql)))
+
+
+def stream(listing: Listing, sql: str) -> Iterator[pa.RecordBatch]:
+    """The result in batches: at least one, which may be empty."""
     with connect(listing) as connection:
         try:
             result = connection.sql(sql)
-            return pa.table({}) if result is None else _without_decimals(pa.table(result.arrow()))
-        except (duckdb.Error, OSError) as error:
+            reader = pa.RecordBatchReader.from_stream(pa.table({}) if result is None else result)
+            yield next(reader, None) or pa.RecordBatch.from_pylist([], reader.schema)
+            yield from reader
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
             raise RolltapeError(
                 f"{error}\nThe views are rollouts, tokens, events and settings; DESCRIBE one."
             ) from error
-
-
-def _without_decimals(table: pa.Table) -> pa.Table:
-    """DuckDB gives a sum of integers, or a literal such as 0.5, as a decimal, which JSON lacks."""
-    for index, field in enumerate(table.schema):
-        if pa.types.is_decimal(field.type):
-            values = table[index].to_pylist()
-            numbers = [value if value is None else float(value) for value in values]
-            whole = not field.type.scale and all(abs(number or 0) < 2**62 for number in numbers)
-            table = table.set_column(
-                index, field.name, table[index].cast(pa.int64()) if whole else pa.array(numbers, pa.float64())
-            )
-    return table
 
 
 def _events(listing: Listing) -> pa.Table:

@@ -1,7 +1,5 @@
 """A summary as the text that `diff` prints."""
 
-import pyarrow as pa
-
 from rolltape.analysis.findings import counted
 from rolltape.analysis.summary import Summary
 from rolltape.traces.text import printable
@@ -61,12 +59,3 @@ def _number(value: float) -> str:
 def _table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def tabulate(result: pa.Table) -> str:
-    columns = [[_cell(value) for value in column.to_pylist()] for column in result.columns]
-    return "\n".join(_table([list(map(printable, result.column_names)), *map(list, zip(*columns, strict=True))]))
-
-
-def _cell(value: object) -> str:
-    return "NULL" if value is None else f"{value:.7g}" if isinstance(value, float) else printable(str(value))

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, Json, OptionalCandidate, Salvage, progress_bar, reading, show, show_json
+from rolltape.commands.common import Baseline, Json, OptionalCandidate, Salvage, progress_bar, reading, strict_json
 
 Query = Annotated[str, typer.Option("--query", "-q", help="DuckDB SQL over rollouts, tokens, events and settings.")]
 
@@ -18,7 +18,7 @@ def run(
     from rolltape.analysis import views
     from rolltape.analysis.comparison import compare
     from rolltape.analysis.listing import list_trace
-    from rolltape.analysis.wording import tabulate
+    from rolltape.analysis.results import json_lines, table_lines
 
     with (
         reading(baseline, salvage) as one,
@@ -26,8 +26,6 @@ def run(
     ):
         with progress_bar("reading") as progress:
             listing = compare(one, other, progress=progress) if other else list_trace(one, progress)
-        result = views.query(listing, query)
-    if json:
-        show_json(result.to_pylist())
-    else:
-        show(tabulate(result))
+        batches = views.stream(listing, query)
+        for lines in json_lines(batches, strict_json) if json else table_lines(batches):
+            print(lines)
