@@ -1,5 +1,6 @@
 """The browser: opens the session, switches between screens, and keeps them on the same rollout."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar
@@ -16,7 +17,7 @@ from rolltape.tui import bars
 from rolltape.tui.help import COMMANDS, Help
 from rolltape.tui.lane import Job, Lane
 from rolltape.tui.page import Line, Page, Span
-from rolltape.tui.palette import PLAIN, themes
+from rolltape.tui.palette import themes
 from rolltape.tui.panes.overview import OverviewPane, badge
 from rolltape.tui.panes.pane import Jump, Pane
 from rolltape.tui.panes.rollouts import RolloutsPane
@@ -38,7 +39,7 @@ class Browser(App[RolltapeError]):
     CSS_PATH = "browser.tcss"
     AUTO_FOCUS = None
     ALLOW_SELECT = False
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "wide")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "wide")]
     BINDINGS: ClassVar[list[BindingType]] = [
         *[Binding(str(number), f"show('{name}')") for number, name in enumerate(_PANES, 1)],
         Binding("question_mark,f1", "help"),
@@ -50,10 +51,11 @@ class Browser(App[RolltapeError]):
     ]
 
     def __init__(self, open_session: Callable[[Progress], Session], theme: str = "dark") -> None:
-        super().__init__()
+        # Otherwise Textual turns NO_COLOR into greys on a background of its own.
+        super().__init__(ansi_color="NO_COLOR" in os.environ or None)
         for known in themes():
             self.register_theme(known)
-        self.theme = PLAIN if self.no_color else theme
+        self.theme = theme
         self.animation_level = "none"
         self.session: Session | None = None
         self.running: list[Job] = []
@@ -63,7 +65,8 @@ class Browser(App[RolltapeError]):
         self._following = True
         self._panes: dict[str, Pane] = {}
         self._body = Container(id="panes")
-        self._tabs, self._status = Page(self._draw_tabs, "tabs"), Page(self._draw_status, "status")
+        self._tabs = Page(self._draw_tabs, "tabs", ground="panel")
+        self._status = Page(self._draw_status, "status", ground="panel")
 
     def compose(self) -> ComposeResult:
         yield from (self._tabs, self._body, self._status)
@@ -147,8 +150,7 @@ class Browser(App[RolltapeError]):
         self.push_screen(Help(pane.TITLE, pane.KEYS))
 
     def action_switch_theme(self) -> None:
-        if not self.no_color:
-            self.theme = "light" if self.theme == "dark" else "dark"
+        self.theme = "light" if self.theme == "dark" else "dark"
 
     def _draw_tabs(self, width: int) -> list[Line]:
         state: Line = []

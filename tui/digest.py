@@ -7,7 +7,7 @@ import numpy as np
 
 from rolltape.analysis.findings import counted
 from rolltape.analysis.summary import Summary
-from rolltape.diagnosis.result import Cause, Diagnosis
+from rolltape.diagnosis.result import Cause
 from rolltape.traces.engine import Engine
 from rolltape.tui.figures import figure, percent, short, tick
 from rolltape.tui.plots import Bars, Plot, curves
@@ -19,11 +19,12 @@ _METRICS = {
     "mean_delta": "mean delta",
     "k3_kl": "KL (k3)",
     "mult_prob_error": "mean exp |delta|",
-    "clip_rate_ppo": "clip rate (PPO)",
-    "clip_rate_gspo": "clip rate (GSPO)",
+    "clip_rate_ppo": "PPO clip rate, ε {epsilon:g}",
+    "clip_rate_gspo": "GSPO clip rate",
     "ess": "effective sample size",
     "top1_agreement": "top-1 agreement",
 }
+ADVICE = "From the traces alone. rolltape diagnose also tests with the model."
 _SHARES = ("clip_rate_ppo", "clip_rate_gspo", "ess", "top1_agreement")
 
 
@@ -56,11 +57,6 @@ def cause_facts(cause: Cause) -> str:
     return " · ".join(filter(None, [f"{cause.share:.0%} of the mismatch", side]))
 
 
-def advice(diagnosis: Diagnosis) -> str:
-    untested = f" Not tested: {', '.join(diagnosis.skipped)}." if diagnosis.skipped else ""
-    return f"From the traces alone; rolltape diagnose also tests with the model.{untested}"
-
-
 def findings(summary: Summary) -> list[str]:
     return list(dict.fromkeys([*summary.reasons, *[finding.message for finding in summary.findings]]))
 
@@ -71,7 +67,7 @@ def metrics(summary: Summary) -> list[Metric]:
         if name in summary.metrics:
             shown = percent if name in _SHARES else figure
             interval = " to ".join(map(shown, summary.intervals.get(name, [])))
-            rows.append(Metric(title, shown(summary.metrics[name]), interval))
+            rows.append(Metric(title.format(epsilon=summary.epsilon), shown(summary.metrics[name]), interval))
     return rows
 
 

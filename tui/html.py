@@ -4,6 +4,7 @@ from html import escape
 
 from rich.style import Style
 
+from rolltape.analysis.findings import counted
 from rolltape.traces.text import printable_lines
 from rolltape.tui.figures import figure
 from rolltape.tui.inspector import inspect
@@ -53,16 +54,17 @@ def _rules(colours: Colours) -> str:
 
 def excerpt(scene: Scene) -> list[Html]:
     """The text around the first divergence, with the inspector's view of that token."""
-    low, high = scene.opening - _CONTEXT, scene.opening + _CONTEXT
-    parts = []
-    for section in scene.sections():
-        if section.first < high and low < section.last:
-            parts += [tag("h4", section.title), _text(scene, section.first, section.last, low, high)]
+    shown = scene.around(_CONTEXT)
+    parts = [tag("small", f"… {counted(shown.start, 'earlier token')}")] if shown.start else []
+    for section in scene.sections(shown):
+        parts += [tag("h4", section.title), _text(scene, section.first, section.last)]
+    if shown.stop < scene.length and scene.fork is None:
+        parts.append(tag("small", f"… {counted(scene.length - shown.stop, 'more token')}"))
     if scene.branch and scene.fork is not None:
         fork, branch = scene.origin + scene.fork, scene.branch
         end = branch.starts[min(_CONTEXT, len(branch.starts) - 1)]
-        ours = _text(scene, fork, scene.length, fork, fork + _CONTEXT)
-        theirs = tag("pre", _broken(branch.text[:end]), "…" * (end < len(branch.text)))
+        ours = _text(scene, fork, min(scene.length, fork + _CONTEXT))
+        theirs = tag("pre", _broken(branch.text[:end]))
         sides = [
             tag("div", tag("h4", f"{side} from the fork"), text)
             for side, text in (("baseline", ours), ("candidate", theirs))
@@ -76,13 +78,13 @@ def _broken(text: str) -> str:
     return text.replace("↵", "↵\n")
 
 
-def _text(scene: Scene, first: int, last: int, low: int, high: int) -> Html:
+def _text(scene: Scene, first: int, last: int) -> Html:
     starts = scene.passage.starts
     pieces = [
         tag("span", _broken(text), class_=scene.shade(tokens), title=_tooltip(scene, tokens[-1]))
-        for text, tokens in scene.passage.runs(starts[max(first, low)], starts[min(last, high)])
+        for text, tokens in scene.passage.runs(starts[first], starts[last])
     ]
-    return tag("pre", "…" * (first < low), *pieces, "…" * (high < last))
+    return tag("pre", *pieces)
 
 
 def _tooltip(scene: Scene, token: int) -> str:

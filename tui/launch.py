@@ -1,5 +1,6 @@
 """Opens the browser."""
 
+import gc
 import sys
 from functools import partial
 from typing import Any
@@ -20,10 +21,14 @@ def browse(
         raise RolltapeError(
             "the browser needs a terminal. Run it in one (over SSH: ssh -t), or use rolltape diff, sql or report."
         )
+    # Collecting garbage among the modules' objects would slow the start, and later stall a key now and then.
+    gc.disable()
     from rolltape.tui.app import Browser
     from rolltape.tui.session import Session
     from rolltape.tui.vocabulary import named_vocabulary
 
+    gc.freeze()
+    gc.enable()
     vocabulary = named_vocabulary(tokenizer) if tokenizer else None
     browser = Browser(partial(Session.open, baseline, candidate, vocabulary, **comparing), theme)
     if error := browser.run():

@@ -16,7 +16,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from rolltape.traces.text import printable, printable_lines
-from rolltape.tui.palette import palette_of
+from rolltape.tui.palette import palette
 
 
 class Span(NamedTuple):
@@ -69,16 +69,15 @@ def beside(blocks: Iterable[list[Line]], width: int) -> list[Line]:
     ]
 
 
-def to_strip(widget: Widget, line: Line, base: Style | None = None) -> Strip:
-    palette, base = palette_of(widget), widget.rich_style + base
+def to_strip(widget: Widget, line: Line, ground: str = "", left: int = 0) -> Strip:
+    """The part of a line that is in the widget's sight."""
+    styles = palette(None if widget.app.no_color else widget.app.theme, ground)
     segments = []
     for text, role, action in line:
-        style = base + palette[role]
+        style = styles[role] + Style(meta={"@click": ("tell", (action,))}) if action else styles[role]
         # The last stop before the terminal, so nothing that a trace says can act on it.
-        segments.append(
-            Segment(printable(text), style + Style(meta={"@click": ("tell", (action,))}) if action else style)
-        )
-    return Strip(segments)
+        segments.append(Segment(text if text.isprintable() else printable(text), style))
+    return Strip(segments).crop_extend(left, left + widget.size.width, styles[""])
 
 
 class Page(ScrollView, can_focus=False):
@@ -91,20 +90,21 @@ class Page(ScrollView, can_focus=False):
         Binding("G", "scroll_end"),
     ]
 
-    def __init__(self, draw: Callable[[int], list[Line]], id: str, scrolls: bool = False) -> None:
+    def __init__(self, draw: Callable[[int], list[Line]], id: str, scrolls: bool = False, ground: str = "") -> None:
         super().__init__(id=id, can_focus=scrolls, classes="scrolls" if scrolls else None)
         self.auto_links = False
-        self._draw = draw
+        self._draw, self._ground = draw, ground
         self._lines: list[Line] = []
 
     def redraw(self) -> None:
         width = self.scrollable_content_region.width
         lines = self._draw(width) if width > 0 else []
-        if lines != self._lines:
-            self._lines = lines
-            if self.can_focus:
-                self.virtual_size = Size(width, len(lines))
-            self.refresh()
+        before, self._lines = self._lines, lines
+        if self.can_focus:
+            self.virtual_size = Size(width, len(lines))
+        for y, (old, new) in enumerate(zip_longest(before, lines)):
+            if old != new:
+                self.refresh_line(y)
 
     async def action_tell(self, action: str) -> None:
         """A click runs its action on the widget that holds this page."""
@@ -116,4 +116,4 @@ class Page(ScrollView, can_focus=False):
     def render_line(self, y: int) -> Strip:
         y += self.scroll_offset.y
         line = self._lines[y] if y < len(self._lines) else []
-        return to_strip(self, line).adjust_cell_length(self.size.width, self.rich_style)
+        return to_strip(self, line, self._ground)

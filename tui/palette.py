@@ -6,10 +6,6 @@ from functools import cache
 from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
-from textual.widget import Widget
-
-# The theme under NO_COLOR: the terminal's own foreground and background, whether light or dark.
-PLAIN = "ansi-dark"
 
 
 @dataclass(frozen=True)
@@ -32,14 +28,17 @@ COLOURS = {
     "dark": Colours("#14161b", "#20242c", "#3b414e", "#8b93a3", "#dde1e8", "#5aa9ff", "#ff9f43", "#5fd0b0", "#c4b1ff"),
     "light": Colours("#fcfcfa", "#ecedea", "#c9ccd2", "#646b78", "#1f232b", "#1769d1", "#bf5700", "#087a60", "#6741c7"),
 }
-# How strongly the three shades of a token are tinted.
-_TINTS = (0.16, 0.32, 0.52)
+# What a token is tinted with, in either theme, and how strongly at each of three levels.
+_SHADES = {"higher": "#2288ff", "lower": "#ff7700"}
+_TINTS = (0.18, 0.36, 0.58)
 
 _BARS = ("higher", "lower", "muted", "accent")
 
 Palette = dict[str, Style]
 
 _PLAIN_ROLES = {
+    "background": "default on default",
+    "panel": "none",
     "muted": "dim",
     "rule": "dim",
     "heading": "bold",
@@ -64,7 +63,7 @@ _PLAIN_ROLES = {
 def roles(colours: Colours) -> dict[str, str]:
     shades = {
         f"{name}{level}": f"on {colours.tint(colour, strength)}"
-        for name, colour in (("higher", colours.higher), ("lower", colours.lower))
+        for name, colour in _SHADES.items()
         for level, strength in enumerate(_TINTS, 1)
     }
     bars = {f"{name}_bar": colours.tint(getattr(colours, name), 0.7) for name in _BARS}
@@ -72,6 +71,8 @@ def roles(colours: Colours) -> dict[str, str]:
         shades
         | bars
         | {
+            "background": f"{colours.foreground} on {colours.background}",
+            "panel": f"on {colours.panel}",
             "muted": colours.muted,
             "rule": colours.rule,
             "heading": "bold",
@@ -86,7 +87,7 @@ def roles(colours: Colours) -> dict[str, str]:
             "bad_badge": f"bold {colours.background} on {colours.lower}",
             "good_badge": f"bold {colours.background} on {colours.good}",
             "first": f"bold underline {colours.background} on {colours.accent}",
-            "broken": f"strike on {colours.tint(colours.lower, _TINTS[-1])}",
+            "broken": f"strike on {colours.tint(_SHADES['lower'], _TINTS[-1])}",
         }
     )
 
@@ -110,11 +111,9 @@ def themes() -> list[Theme]:
     ]
 
 
-def palette_of(widget: Widget) -> Palette:
-    return _palette(widget.app.theme)
-
-
 @cache
-def _palette(theme: str) -> Palette:
-    described = roles(COLOURS[theme]) if theme in COLOURS else _PLAIN_ROLES
-    return {"": Style.null()} | {role: Style.parse(style) for role, style in described.items()}
+def palette(theme: str | None, ground: str) -> Palette:
+    """Whole styles on the role `ground`, since asking a widget for its own is slow. No theme means NO_COLOR."""
+    described = {"": "none"} | (roles(COLOURS[theme]) if theme else _PLAIN_ROLES)
+    base = Style.parse(described["background"]) + Style.parse(described[ground])
+    return {role: base + Style.parse(style) for role, style in described.items()}

@@ -47,13 +47,16 @@ class Passage:
         """Breaks the tokens from `first` up to `last` into lines, as ranges of characters."""
         start, stop = self.starts[first], self.starts[last]
         breaks = [start]
+        cells, ends, text, paragraph_end = self._cells, self._paragraph_ends, self.text, start
         while start < stop:
-            paragraph_end = min(stop, self._paragraph_ends[bisect_right(self._paragraph_ends, start)])
-            end = bisect_right(self._cells, self._cells[start] + width, start, paragraph_end + 1) - 1
-            if end < paragraph_end:
+            if start >= paragraph_end:
+                paragraph_end = min(stop, ends[bisect_right(ends, start)])
+            if cells[paragraph_end] - cells[start] <= width:
+                start = paragraph_end
+            else:
+                end = bisect_right(cells, cells[start] + width, start, paragraph_end) - 1
                 # Tokens carry their space in front, but a line reads better with it at the end.
-                end = self.text.rfind(" ", start + (end - start) // 2, end) + 1 or int(self._cluster_starts[end])
-            start = max(end, start + 1)
+                start = text.rfind(" ", (start + end) // 2, end) + 1 or max(int(self._cluster_starts[end]), start + 1)
             breaks.append(start)
         return list(pairwise(breaks))
 

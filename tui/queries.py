@@ -1,9 +1,7 @@
 """SQL over the session's views, which a job's lane can interrupt."""
 
-import duckdb
 import pyarrow as pa
 
-from rolltape.analysis.views import connect
 from rolltape.traces.errors import RolltapeError
 from rolltape.tui.lane import Job
 from rolltape.tui.session import Session
@@ -16,6 +14,11 @@ FROM settings ORDER BY differs IS NOT TRUE, differs IS NULL, contains(name, '.')
 
 
 def fetch(session: Session, query: str, job: Job | None = None, most: int | None = None) -> pa.Table:
+    # Not at the top: the first screen is drawn without waiting for DuckDB to load.
+    import duckdb
+
+    from rolltape.analysis.views import connect
+
     job = job or Job()
     with connect(session.listing) as connection:
         job.interrupt = connection.interrupt

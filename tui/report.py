@@ -57,7 +57,7 @@ def _causes(diagnosis: Diagnosis | None) -> list[Html]:
         fix = tag("p", tag("b", "Fix: "), tag("span", cause.fix, class_="good"))
         where = f"Seen in rollout {cause.rollout}" + ("." if cause.position is None else f", token {cause.position}.")
         cards.append(tag("article", title, tag("p", cause.evidence), fix, tag("small", where) if cause.rollout else ""))
-    return [*cards, tag("p", digest.advice(diagnosis), class_="muted")]
+    return [*cards, tag("p", digest.ADVICE, class_="muted")]
 
 
 def _metric(metric: digest.Metric) -> Html:

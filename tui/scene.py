@@ -1,6 +1,7 @@
 """One rollout as it is shown, on screen or in the report: its text, each token's shade, and the places to mark."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -64,7 +65,10 @@ class Scene:
     def shade(self, tokens: range) -> str:
         return SHADES[max(self.shades.data[tokens.start : tokens.stop])]
 
-    def sections(self) -> list[Section]:
+    def around(self, tokens: int) -> range:
+        return range(max(self.opening - tokens, 0), min(self.opening + tokens, self.length))
+
+    def sections(self, shown: range) -> list[Section]:
         """The prompt and the completion up to any fork, cut where the cached prefix ends or the weights change."""
         sides = [("baseline", self.baseline), ("candidate", self.candidate)]
         cached = {side: min(r.cached_tokens, self.origin) for side, r in sides if r and r.cached_tokens}
@@ -82,7 +86,11 @@ class Scene:
                 titles[self.origin + start] = f"{where} · weight version {version}"
         end = self.length if self.fork is None else self.origin + self.fork
         firsts = sorted(first for first in titles if first < end)
-        return [Section(titles[first], first, last) for first, last in zip(firsts, [*firsts[1:], end], strict=False)]
+        return [
+            Section(titles[first], max(first, shown.start), min(last, shown.stop))
+            for first, last in pairwise([*firsts, end])
+            if first < shown.stop and shown.start < last
+        ]
 
     def status(self) -> tuple[str, str]:
         """Words, and their role in the palette."""

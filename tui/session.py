@@ -74,6 +74,6 @@ class Session:
         if now.digest == before.digest:
             return self
         # A recording names its model only once its engine is up.
-        return self.open(
-            now, None, self.vocabulary if before.rollout_count or not self.vocabulary.hint else None, progress
-        )
+        unnamed = self.vocabulary.hint and now.engine != before.engine
+        vocabulary = vocabulary_of([now.engine]) if unnamed else self.vocabulary
+        return type(self)(list_trace(now, progress, previous=self.listing), vocabulary)

@@ -1,7 +1,7 @@
 """A scene laid out in rows of a given width, and each row drawn on demand."""
 
 from bisect import bisect_right
-from itertools import zip_longest
+from collections.abc import Sequence
 
 from rich.cells import cell_len
 
@@ -9,12 +9,14 @@ from rolltape.tui.page import Line, Span, fit, rule, width_of
 from rolltape.tui.scene import Scene
 
 Characters = tuple[int, int]
+_EXCERPT = 1000  # tokens on each side
 
 
 class Sheet:
     """A row is a range of the scene's characters, or a finished line such as a heading."""
 
-    def __init__(self, scene: Scene, width: int) -> None:
+    def __init__(self, scene: Scene, width: int, excerpt: bool = False) -> None:
+        """An `excerpt` holds only the text around the first divergence."""
         self.scene = scene
         self.gutter = len(str(max(scene.length - scene.origin, 10))) + 2
         self.width = max(width - self.gutter, 12)
@@ -25,23 +27,29 @@ class Sheet:
         # After a fork, the candidate's characters beside each row.
         self._branch: dict[int, Characters] = {}
         self._half = (self.width - 3) // 2
-        self._notes = {scene.passage.anchor(token): note for token, note in scene.notes.items() if token < scene.length}
-        for section in scene.sections():
+        self._notes = sorted((scene.passage.anchor(at), note) for at, note in scene.notes.items() if at < scene.length)
+        shown = scene.around(_EXCERPT) if excerpt else range(scene.length)
+        for section in scene.sections(shown):
             self.rows.append([Span(" " * self.gutter), *rule(section.title, self.width, "accent")])
-            for characters in scene.passage.wrap(section.first, section.last, self.width):
-                self._add(characters)
-        if scene.fork is not None:
-            self._add_fork(scene.origin + scene.fork)
+            self._add(scene.passage.wrap(section.first, section.last, self.width))
+        if scene.fork is not None and scene.origin + scene.fork <= shown.stop:
+            self._add_fork(scene.origin + scene.fork, shown.stop, _EXCERPT if excerpt else None)
 
-    def _add(self, characters: Characters) -> None:
-        start, end = characters
-        if start < end:
-            self._text_rows.append(len(self.rows))
-            self._starts.append(start)
-        self.rows.append(characters)
-        for character, note in self._notes.items():
-            if start <= character < end:
-                self.rows.append(self._pointer(self.scene.passage.column(start, character), note))
+    def _add(self, lines: list[Characters], beside: Sequence[Characters] = ()) -> None:
+        """Rows of text, with each note under the row that it is about."""
+        starts = [start for start, _ in lines]
+        held = range(starts[0], lines[-1][1]) if lines else range(0)
+        noted = [(bisect_right(starts, at), at, note) for at, note in self._notes if at in held]
+        done = 0
+        for stop, character, note in [*noted, (len(lines), 0, "")]:
+            numbers = range(len(self.rows), len(self.rows) + stop - done)
+            self._text_rows += numbers
+            self._branch.update(zip(numbers, beside[done:stop], strict=False))
+            self.rows += lines[done:stop]
+            done = stop
+            if note:
+                self.rows.append(self._pointer(self.scene.passage.column(starts[stop - 1], character), note))
+        self._starts += starts
 
     def _pointer(self, column: int, note: str) -> Line:
         room = cell_len(note) + 1
@@ -49,16 +57,17 @@ class Sheet:
             return [Span(" " * (self.gutter + column - room) + f"{note} ▲", "key")]
         return [Span(" " * (self.gutter + column) + f"▲ {note}", "key")]
 
-    def _add_fork(self, token: int) -> None:
+    def _add_fork(self, token: int, stop: int, most: int | None) -> None:
         scene, branch = self.scene, self.scene.branch
         assert branch is not None
         left, right = (rule(f"{side} from the fork", self._half, "accent") for side in ("baseline", "candidate"))
         self.rows.append([Span(" " * self.gutter), *left, Span("─┬ ", "rule"), *right])
-        ours = scene.passage.wrap(token, scene.length, self._half)
-        theirs = branch.wrap(0, len(branch.starts) - 1, self._half)
-        for characters, beside in zip_longest(ours, theirs, fillvalue=(0, 0)):
+        ours = scene.passage.wrap(token, stop, self._half)
+        theirs = branch.wrap(0, len(branch.starts[:most]) - 1, self._half)
+        self._add(ours, [*theirs, *[(0, 0)] * len(ours)])
+        for beside in theirs[len(ours) :]:
             self._branch[len(self.rows)] = beside
-            self._add(characters)
+            self.rows.append((0, 0))
 
     def place(self, token: int) -> tuple[int, int]:
         """A token's row and column."""
@@ -84,6 +93,8 @@ class Sheet:
             return row
         runs = list(scene.passage.runs(*row))
         line = [Span(text, "cursor" if cursor in tokens else scene.shade(tokens)) for text, tokens in runs]
+        if runs and runs[-1][0] == " " and scene.passage.starts[runs[-1][1].stop] > row[1]:
+            line.pop()  # the leading space of a token that goes on in the next row
         if scene.branch and number in self._branch:
             beside = fit(scene.branch.text[slice(*self._branch[number])], self._half)
             line += [Span(" " * (self._half - width_of(line)) + " │ ", "rule"), Span(beside)]

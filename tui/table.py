@@ -14,7 +14,6 @@ from textual.strip import Strip
 
 from rolltape.tui.figures import cell
 from rolltape.tui.page import Line, Span, fit, to_strip
-from rolltape.tui.palette import palette_of
 
 _WIDEST = 60
 _PAGE = 64
@@ -92,10 +91,12 @@ class Table(ScrollView, can_focus=True):
         self.action_go(max(0, min(self.cursor + rows, len(self.data) - 1)))
 
     def action_turn(self, pages: int) -> None:
-        self.action_move(pages * max(self.size.height - 2, 1))
+        rows = pages * max(self.size.height - 2, 1)
+        self.scroll_to(y=self.scroll_y + rows, animate=False)
+        self.action_move(rows)
 
     def action_pan(self, cells: int) -> None:
-        self.scroll_to(x=self.scroll_x + cells, animate=False)
+        self.scroll_to(x=self.scroll_x + cells, animate=False, force=True)
 
     def action_choose(self) -> None:
         if row := self.row:
@@ -138,15 +139,17 @@ class Table(ScrollView, can_focus=True):
 
     def render_line(self, y: int) -> Strip:
         left, top = self.scroll_offset
-        index, base = top + y - 1, None
+        index, ground = top + y - 1, ""
         line: Line = []
         if y == 0:
-            line = [Span(self._aligned(self._titles), "heading")]
+            titles = self._aligned(self._titles).rstrip()
+            # The ellipsis says that there are more columns to the right.
+            line = [Span(fit(titles, left + self.scrollable_content_region.width), "heading")]
         elif index < len(self.data):
             cells, role = self._cells(index)
             line = [Span(self._aligned(cells), role)]
-            base = palette_of(self)["selected"] if index == self.cursor and self.has_focus else None
-        return to_strip(self, line, base).crop_extend(left, left + self.size.width, self.rich_style + base)
+            ground = "selected" if index == self.cursor and self.has_focus else ""
+        return to_strip(self, line, ground, left)
 
     def _measure(self) -> None:
         self.virtual_size = Size(sum(self._widths) + 2 * len(self._widths), len(self.data) + 1)

@@ -63,7 +63,7 @@ class TokenText(ScrollView, can_focus=True):
     def _lay_out(self, centre: bool = True) -> None:
         self._width = self.scrollable_content_region.width
         if self.scene and self._width > 0:
-            self._sheet = Sheet(self.scene, self._width)
+            self._sheet = Sheet(self.scene, self._width, excerpt=not self.can_focus)
             self.virtual_size = Size(self._width, len(self._sheet.rows))
             self.go(self.cursor, centre)
         self.refresh()
@@ -98,7 +98,9 @@ class TokenText(ScrollView, can_focus=True):
         self._column = column
 
     def action_turn(self, pages: int) -> None:
-        self.action_climb(pages * max(self.size.height - 2, 1))
+        rows = pages * max(self.size.height - 2, 1)
+        self.scroll_to(y=self.scroll_y + rows, animate=False)
+        self.action_climb(rows)
 
     def action_end(self, last: int) -> None:
         if self.scene:
@@ -127,6 +129,6 @@ class TokenText(ScrollView, can_focus=True):
     def render_line(self, y: int) -> Strip:
         y += self.scroll_offset.y
         if not self._sheet or y >= len(self._sheet.rows):
-            return Strip.blank(self.size.width, self.rich_style)
+            return to_strip(self, [])
         line = self._sheet.line(y, self.cursor if self.can_focus else None)
-        return to_strip(self, line).adjust_cell_length(self.size.width, self.rich_style)
+        return to_strip(self, line)

@@ -15,7 +15,7 @@ from rolltape.tui.charts import GAP, grid
 from rolltape.tui.lane import Job, Lane
 from rolltape.tui.page import Line, Page, Span, beside, fit, paragraph, plain, rule
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.plots import Plot
+from rolltape.tui.plots import Bars, Curves, Plot
 from rolltape.tui.scene import Scene
 from rolltape.tui.session import Session
 from rolltape.tui.sheet import Sheet
@@ -80,15 +80,17 @@ class OverviewPane(Pane):
 
     def _draw(self, width: int) -> list[Line]:
         width -= 1
-        lines = self._head(width)
+        lines, plots = self._head(width), self._plots
         if summary := self._summary:
             left = width - _METRICS_WIDTH - GAP if width >= 122 and self._worst and self._worst.notes else width
             story = self._where(left) + self._why(summary, left) + self._findings(summary, left)
             if left < width:
-                lines += beside([story, self._metrics(summary, _METRICS_WIDTH)], left + GAP)
+                bars, plots = ([plot for plot in plots if isinstance(plot, kind)] for kind in (Bars, Curves))
+                figures = self._metrics(summary, _METRICS_WIDTH) + grid(bars, _METRICS_WIDTH)
+                lines += beside([story, figures], left + GAP)
             else:
                 lines += story + self._metrics(summary, width)
-        return lines + grid(self._plots, width)
+        return lines + grid(plots, width)
 
     def _head(self, width: int) -> list[Line]:
         if self._summary:
@@ -111,7 +113,7 @@ class OverviewPane(Pane):
     def _where(self, width: int) -> list[Line]:
         if not (scene := self._worst) or not scene.notes:
             return []
-        sheet = Sheet(scene, width)
+        sheet = Sheet(scene, width, excerpt=True)
         row, _ = sheet.place(scene.opening)
         around = range(max(row - 1 - (width > 80), 0), min(row + 3 + (width > 80), len(sheet.rows)))
         excerpt = [[span._replace(action="open_first") for span in sheet.line(n)] for n in around]
@@ -129,9 +131,7 @@ class OverviewPane(Pane):
             lines.append([Span(cause.code, "key", f"cause({number})"), facts])
             lines += paragraph(cause.evidence, width, lead=[Span("  ")])
             lines += [*paragraph(cause.fix, width, "good", [Span("  Fix: ", "heading")]), []]
-        if advice := digest.advice(self.diagnosis):
-            lines += [*paragraph(advice, width, "muted"), []]
-        return lines
+        return [*lines, *paragraph(digest.ADVICE, width, "muted"), []]
 
     def _findings(self, summary: Summary, width: int) -> list[Line]:
         lines = [

@@ -53,6 +53,7 @@ class RolloutsPane(Pane):
         self._status = Page(self._draw_status, "list-status")
         self._input = Input(id="filter", compact=True)
         self._previews = Lane(self, running)
+        self._previewed: tuple[str, Session] | None = None
         self._asking = "text"
         self._error = ""
 
@@ -97,8 +98,9 @@ class RolloutsPane(Pane):
         self.on_table_moved()
 
     def on_table_moved(self) -> None:
-        if self.display and (rollout := self.picked):
-            session = self.session
+        rollout, session = self.picked, self.session
+        if self.display and rollout and self._previewed != (rollout, session):
+            self._previewed = (rollout, session)
             self._previews.start("Reading", lambda job: session.scene(rollout), self.preview.show)
 
     def _select(self, selection: Selection, limit: int | None = None, keep_cursor: bool = False) -> None:

@@ -48,9 +48,9 @@ class SettingsPane(Pane):
         if self.session.comparison:
             titles = {"mark": "", "name": "setting", "baseline": "baseline", "candidate": "candidate"}
             # Both values stay in sight; a copied row has them whole.
-            value = max((self.app.size.width - 64) // 2, 16)
-            self._settings.widest = dict.fromkeys(["baseline", "candidate"], value)
-            self._settings.widest["name"] = max(self.app.size.width - 2 * value - 12, 20)
+            room = self.app.size.width - 12
+            name = min(max(map(len, settings["name"].to_pylist()), default=0), room // 2)
+            self._settings.widest = {"name": name} | dict.fromkeys(["baseline", "candidate"], (room - name) // 2)
         self._settings.show(settings, titles, self._settings.cursor)
         self._events.show(events, cursor=self._events.cursor)
         self._events.display = bool(len(events))
