@@ -147,13 +147,13 @@ class Case:
     def without(self, tokens: Array) -> Self:
         return replace(self, open=self.open & ~tokens)
 
-    def corrected(self, side: Scores, logprobs: Array, **top: Array) -> Self:
+    def corrected(self, side: Scores, logprobs: Array, **top: Any) -> Self:
         """The case with one side's logprobs as they would have been without a cause."""
         logprobs = np.where(side.valid, np.minimum(logprobs, 0), logprobs)
         changed: dict[str, Any] = {side.name: replace(side, logprobs=logprobs, **top)}
         return replace(self, **changed)
 
-    def estimated(self, side: Scores, logprobs: Array, **top: Array) -> Self:
+    def estimated(self, side: Scores, logprobs: Array, **top: Any) -> Self:
         """Like `corrected`, for an estimate: the floor rises with it, so that its error is not taken for a cause."""
         change = np.zeros(len(logprobs))
         np.subtract(logprobs, side.logprobs, out=change, where=self.usable & np.isfinite(logprobs))

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from rolltape.diagnosis import causes
-from rolltape.diagnosis.case import Case, Scores
+from rolltape.diagnosis.case import CAP, Case, Scores
 from rolltape.diagnosis.result import Layer, Side
 
 
@@ -24,6 +24,12 @@ class Finding:
     # For a fault in the ids, which no delta shows: its mismatch in nats, and the rollout and position to look at.
     extra: float = 0
     example: tuple[str, int | None] | None = None
+
+
+def ids_finding(rest: Case, side: Side, evidence: str, fix: str, rows: list[int], position: int) -> Finding:
+    """For rollouts whose ids differ; `position` is where the first of them does."""
+    example = rest.baseline.rollouts[rows[0]].id, position
+    return Finding(side, evidence, fix, rest, {"rollouts": len(rows)}, True, CAP * rest.weights[rows].sum(), example)
 
 
 @dataclass(frozen=True)

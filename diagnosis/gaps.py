@@ -36,7 +36,12 @@ class Shared:
         ratios = np.sort(np.log(ours[wide] / theirs[wide]))
         return float(np.exp(ratios[len(ratios) // 4 : -(len(ratios) // 4)].mean()))
 
-    def misfit(self, scale: Array | float = 1.0) -> float:
+    def is_stretched(self, scale: Array | float = 1.0) -> bool:
+        """Whether a further factor, beyond `scale`, makes the gaps fit clearly better."""
+        stretch = self.stretch(scale) or 1
+        return abs(np.log(stretch)) > 0.01 and self._misfit(scale / stretch) < 0.75 * self._misfit(scale)
+
+    def _misfit(self, scale: Array | float = 1.0) -> float:
         """Mean distance between the two sides' gaps, with ours multiplied by `scale`."""
         ours, theirs = self.gaps()
         scale = np.reshape(scale, (-1, 1))

@@ -1,16 +1,13 @@
 """Logprobs are not where their tokens are: shifted, dropped, or replaced by a placeholder."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from rolltape.diagnosis.case import CAP, Case, Scores
-from rolltape.diagnosis.check import Check, Finding
+from rolltape.diagnosis.check import Check, Finding, ids_finding
+from rolltape.diagnosis.partings import partings
 from rolltape.diagnosis.repeats import occurrences
 from rolltape.diagnosis.result import Side
-from rolltape.replayer.reference.tree import common_prefix
 from rolltape.traces.columns import Array
-from rolltape.traces.rollout import Rollout
 from rolltape.traces.schema import PARTIAL
 
 _LEAST_SHIFTED = 10
@@ -96,25 +93,18 @@ def _placeholders(case: Case) -> Finding | None:
 
 
 def _dropped(case: Case) -> Finding | None:
-    for side in () if case.is_free else case.sides:
-        pairs = list(zip(side.rollouts, case.other(side).rollouts, strict=True))
-        if rows := [row for row, (ours, theirs) in enumerate(pairs) if _lacks_part(ours, theirs)]:
-            ours, theirs = pairs[rows[0]]
+    gaps = [parting for parting in partings(case) if parting.is_gap]
+    for side in case.sides:
+        lengths, whole = ([len(rollout.token_ids) for rollout in s.rollouts] for s in (side, case.other(side)))
+        short = [gap for gap in gaps if lengths[gap.row] < whole[gap.row]]
+        if short := [gap for gap in short if side.rollouts[gap.row].finish_reason not in _INTERRUPTED]:
             evidence = (
-                f"The {side.name} lacks tokens in {len(rows)} of {len(pairs)} sampled rollouts: "
-                f"in one it has {len(ours.token_ids):,} of {len(theirs.token_ids):,}."
+                f"The {side.name} lacks tokens in {len(short)} of {len(lengths)} sampled rollouts: "
+                f"in one it has {lengths[short[0].row]:,} of {whole[short[0].row]:,}."
             )
             fix = "Keep every generated id, EOS and stop tokens included, and use one length limit on both sides."
-            finding = Finding(side.name, evidence, fix, case, {"rollouts": len(rows)}, certain=True)
-            position = int((case.rows == rows[0]).sum())
-            return replace(finding, extra=CAP * case.weights[rows].sum(), example=(ours.id, position))
+            return ids_finding(case, side.name, evidence, fix, [gap.row for gap in short], short[0].position)
     return None
-
-
-def _lacks_part(ours: Rollout, theirs: Rollout) -> bool:
-    short, whole = ours.token_ids, theirs.token_ids
-    kept = common_prefix(short, whole) + common_prefix(short[::-1], whole[::-1])
-    return ours.finish_reason not in _INTERRUPTED and len(short) < len(whole) and kept >= len(short)
 
 
 CHECK = Check("alignment", "meaning", 20, find, structural=True)

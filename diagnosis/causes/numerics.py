@@ -4,6 +4,7 @@ import numpy as np
 
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Finding
+from rolltape.diagnosis.result import Side
 from rolltape.diagnosis.subgroups import levels
 
 # In `Case.level`. Beyond this, even poor kernels are an unlikely story unless something is quantised.
@@ -24,7 +25,7 @@ def find(case: Case) -> Finding | None:
         return None
     evidence = f"A mean |delta| of {case.mean(among):.3g} has no sign ({higher:.0%} positive) and is in most rollouts."
     figures = {"mean_abs_diff": case.mean(among), "positive": higher}
-    side = rounding[0].name if len(rounding) == 1 else "unknown"
+    side: Side = rounding[0].name if len(rounding) == 1 else "unknown"
     if case.reference is not None:
         baseline, candidate = case.distances(among)
         side = case.farther(among)

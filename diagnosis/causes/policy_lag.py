@@ -14,7 +14,8 @@ def find(case: Case) -> Finding | None:
     shown = lags[np.unique(np.linspace(0, len(lags) - 1, 4).astype(int))]
     figures = {f"lag_{lag}": case.mean(case.lag == lag) for lag in shown}
     by_lag = ", ".join(f"{mean:.3g} at {lag}" for lag, mean in zip(shown, figures.values(), strict=True))
-    older = "baseline" if (case.baseline.versions < case.candidate.versions)[lagged].mean() > 0.5 else "candidate"
+    is_baseline = (case.baseline.versions < case.candidate.versions)[lagged].mean() > 0.5
+    older = (case.baseline if is_baseline else case.candidate).name
     evidence = f"The {older} used older weights. By the gap in weight versions, the mean |delta| is {by_lag}."
     fix = "This is off-policy data, not an engine fault: lower the allowed lag, or correct it with importance weights."
     # Without tokens at lag 0, nothing shows that the engines agree.

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rolltape.diagnosis.case import CAP, Case
-from rolltape.diagnosis.check import Check, Context, Finding, Hypothesis
+from rolltape.diagnosis.case import Case
+from rolltape.diagnosis.check import Check, Context, Finding, Hypothesis, ids_finding
+from rolltape.diagnosis.partings import are_retokenised, partings
 from rolltape.diagnosis.result import Side
 from rolltape.replayer.reference.tree import common_prefix
 from rolltape.traces.columns import Array
@@ -15,24 +16,32 @@ _ONE_BOS = "The chat template already adds the BOS token: tokenise its output wi
 
 
 def find(case: Case) -> Finding | None:
+    return _prompts(case) or _retokenised(case)
+
+
+def _prompts(case: Case) -> Finding | None:
     pairs = list(zip(case.baseline.rollouts, case.candidate.rollouts, strict=True))
-    prompts = [row for row, (b, c) in enumerate(pairs) if not np.array_equal(b.prompt_token_ids, c.prompt_token_ids)]
-    if rows := prompts:
-        first = pairs[rows[0]]
-        side, how, fix = _compare(first[0].prompt_token_ids, first[1].prompt_token_ids)
-        evidence, position = f"The prompts differ in {len(rows)} of {len(pairs)} sampled rollouts: {how}.", 0
-    elif rows := [row for row, (b, c) in enumerate(pairs) if not case.is_free and _rejoin(b.token_ids, c.token_ids)]:
-        first, side, fix = pairs[rows[0]], "unknown", _PASS_IDS
-        position = common_prefix(first[0].token_ids, first[1].token_ids)
-        evidence = (
-            f"In {len(rows)} of {len(pairs)} sampled rollouts the generated ids part and then meet again, "
-            "as when text is decoded and tokenised anew."
-        )
-    else:
+    differs = np.array([not np.array_equal(b.prompt_token_ids, c.prompt_token_ids) for b, c in pairs])
+    if not differs.any():
         return None
-    rest = case.without(case.by_token(np.isin(np.arange(len(pairs)), prompts)))
-    extra = CAP * case.weights[rows].sum()
-    return Finding(side, evidence, fix, rest, {"rollouts": len(rows)}, True, extra, (first[0].id, position))
+    baseline, candidate = pairs[differs.argmax()]
+    side, how, fix = _compare(baseline.prompt_token_ids, candidate.prompt_token_ids)
+    evidence = f"The prompts differ in {differs.sum()} of {len(pairs)} sampled rollouts: {how}."
+    rest = case.without(case.by_token(differs))
+    return ids_finding(rest, side, evidence, fix, np.flatnonzero(differs).tolist(), 0)
+
+
+def _retokenised(case: Case) -> Finding | None:
+    replaced = [parting for parting in partings(case) if not parting.is_gap]
+    if not are_retokenised(replaced):
+        return None
+    evidence = (
+        f"In {len(replaced)} of {len(case.weights)} sampled rollouts the generated ids part and then meet again, "
+        "as when text is decoded and tokenised anew."
+    )
+    return ids_finding(
+        case, "unknown", evidence, _PASS_IDS, [parting.row for parting in replaced], replaced[0].position
+    )
 
 
 def _compare(baseline: Array, candidate: Array) -> tuple[Side, str, str]:
@@ -45,13 +54,6 @@ def _compare(baseline: Array, candidate: Array) -> tuple[Side, str, str]:
             return "unknown", f"only the {side}'s starts with id {longer[0]}", fix
     how = f"{len(baseline):,} against {len(candidate):,} tokens, parting at index {common_prefix(baseline, candidate)}"
     return "unknown", how, "Use one tokenizer and chat template. " + _PASS_IDS
-
-
-def _rejoin(baseline: Array, candidate: Array) -> bool:
-    """Whether the ids differ in the middle only. One entry lost at either end is a fault of alignment."""
-    start, end = common_prefix(baseline, candidate), common_prefix(baseline[::-1], candidate[::-1])
-    shorter = min(len(baseline), len(candidate))
-    return start + end < shorter and end >= 4
 
 
 def hypotheses(context: Context) -> Iterator[Hypothesis]:

@@ -17,7 +17,8 @@ def find(case: Case) -> Finding | None:
     if not heated.usable.any():
         return None
     has_gaps = shared(heated, case.baseline).stretch() is not None
-    findings = ((_from_gaps if has_gaps else _from_logprobs)(case, heated, side) for side in case.sides)
+    suspects = [side for side in case.sides if side.engine.logprobs_mode != "processed_logprobs"]
+    findings = ((_from_gaps if has_gaps else _from_logprobs)(case, heated, side) for side in suspects)
     return next(filter(None, findings), None)
 
 
@@ -25,6 +26,8 @@ def _from_gaps(case: Case, heated: Case, side: Scores) -> Finding | None:
     both, temperature = shared(heated, side), float(np.median(case.temperatures[heated.usable]))
     stretch, left = both.stretch(), both.stretch(1 / case.temperatures)
     if stretch is None or left is None or abs(np.log(left)) > 0.2 * abs(np.log(stretch)):
+        return None
+    if both.is_stretched(1 / case.temperatures):
         return None
     rest = rescaled(case, side, 1 / case.temperatures)
     # Raw logprobs lack the penalties too, which move the repeated tokens' gaps.

@@ -12,8 +12,8 @@ from rolltape.diagnosis.repeats import occurrences
 from rolltape.diagnosis.sharpness import flatness
 from rolltape.diagnosis.trials import trials
 
-_GRIDS = {
-    "temperature": np.arange(0.2, 2.01, 0.1),
+_GRIDS: dict[str, list[float]] = {
+    "temperature": [tenths / 10 for tenths in range(2, 21)],
     "repetition_penalty": [1, 1.02, 1.05, 1.1, 1.2, 1.3, 1.5],
     "presence_penalty": [0, 0.1, 0.3, 0.5, 1, 1.5, 2],
     "frequency_penalty": [0, 0.1, 0.3, 0.5, 1, 2],
@@ -27,7 +27,7 @@ def find(case: Case) -> Finding | None:
 def _temperature(case: Case) -> Finding | None:
     both = shared(case, case.candidate)
     if (stretch := both.stretch()) is not None:
-        if abs(np.log(stretch)) < 0.01 or both.misfit(1 / stretch) > 0.75 * both.misfit():
+        if not both.is_stretched():
             return None
         rest = rescaled(case, case.candidate, 1 / stretch)
         evidence = (

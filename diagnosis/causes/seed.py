@@ -3,17 +3,22 @@
 import numpy as np
 
 from rolltape.analysis.floor import noise_floor
-from rolltape.diagnosis.case import CAP, Case
-from rolltape.diagnosis.check import Check, Finding
-from rolltape.replayer.reference.tree import common_prefix
+from rolltape.diagnosis.case import Case
+from rolltape.diagnosis.check import Check, Finding, ids_finding
+from rolltape.diagnosis.partings import are_retokenised, partings
 from rolltape.traces.columns import Array
 from rolltape.traces.rollout import Rollout
 
 
 def find(case: Case) -> Finding | None:
     pairs = list(zip(case.baseline.rollouts, case.candidate.rollouts, strict=True))
-    forks = {row: at for row, (b, c) in enumerate(pairs) if (at := _fork(b, c)) is not None}
-    if case.is_free or not forks or not case.agrees():
+    replaced = [parting for parting in partings(case) if not parting.is_gap]
+    forks = {
+        parting.row: parting.position
+        for parting in replaced
+        if np.array_equal(pairs[parting.row][0].prompt_token_ids, pairs[parting.row][1].prompt_token_ids)
+    }
+    if not forks or are_retokenised(replaced) or not case.agrees():
         return None
     at_forks = np.concatenate([_floors_apart(case, *pairs[row], position) for row, position in forks.items()])
     if len(at_forks) and np.median(at_forks) > 1:
@@ -24,17 +29,7 @@ def find(case: Case) -> Finding | None:
         f"the forks (mean |delta| {case.mean():.3g}) and on {len(at_forks)} top-k entries at them."
     )
     fix = "One seed gives different text on different engines. Replay with --mode forced, or compare with --free."
-    row, position = next(iter(forks.items()))
-    extra = CAP * case.weights[list(forks)].sum()
-    return Finding("both", evidence, fix, case, {"rollouts": len(forks)}, True, extra, (pairs[row][0].id, position))
-
-
-def _fork(baseline: Rollout, candidate: Rollout) -> int | None:
-    """Where the two texts part for good."""
-    ours, theirs = baseline.token_ids, candidate.token_ids
-    start, end = common_prefix(ours, theirs), common_prefix(ours[::-1], theirs[::-1])
-    same_prompt = np.array_equal(baseline.prompt_token_ids, candidate.prompt_token_ids)
-    return start if same_prompt and start + end < min(len(ours), len(theirs)) and end < 4 else None
+    return ids_finding(case, "both", evidence, fix, list(forks), next(iter(forks.values())))
 
 
 def _floors_apart(case: Case, baseline: Rollout, candidate: Rollout, position: int) -> Array:

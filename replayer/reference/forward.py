@@ -77,9 +77,8 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array) -> Iterator[tuple[Array, 
         yield from _run(model, inputs, nodes[wanted] - start, order[wanted])
         kept = np.flatnonzero(tree.ends[keys] > start + size)
         if len(kept) < len(keys):
-            index = to_device(model, kept)
             for layer in cache.layers:
-                layer.keys, layer.values = layer.keys[:, :, index], layer.values[:, :, index]
+                layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
         cached = keys[kept]
 
 
@@ -96,7 +95,7 @@ def _run(model: Any, inputs: dict[str, Any], rows: Array, numbers: Array) -> Ite
     hidden = output.last_hidden_state
     size = max(1, HEAD_VALUES // model.config.get_text_config().vocab_size)
     for start in range(0, len(rows), size):
-        index = to_device(model, rows[start : start + size])
+        index = rows[start : start + size]
         output.last_hidden_state = hidden[:, index]
         # Through the model's own forward, which may scale or cap the logits, with the body's work already done.
         with patch.object(decoder, "forward", return_value=output):

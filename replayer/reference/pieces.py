@@ -33,12 +33,7 @@ class Piece:
 
 
 def pieces_of(rollout: Rollout) -> list[Piece]:
-    length = len(rollout.token_ids)
-    if rollout.versions is None or rollout.version_starts is None or not len(rollout.versions):
-        return [Piece(rollout, 0, 0, length)]
-    starts = rollout.version_starts.tolist()
-    spans = zip(rollout.versions.tolist(), starts, [*starts[1:], length], strict=True)
-    return [Piece(rollout, version, start, end) for version, start, end in spans if end > start]
+    return [Piece(rollout, version, start, end) for version, (start, end) in rollout.spans().items() if end > start]
 
 
 def batches_of(pieces: Iterable[Piece], tokens: int) -> Iterator[list[Piece]]:

@@ -172,5 +172,5 @@ class _Part:
             self.reporter.not_reproduced(f"{', '.join(applied)} (a trainer applies only the temperature)", rollout.id)
         if rollout.sampling.get("temperature") is None:
             self.reporter.not_reproduced("a known temperature (scored at 1)", rollout.id)
-        if len(pieces_of(rollout)) > 1 and not self.job.cold:
+        if len(rollout.spans()) > 1 and not self.job.cold:
             self.reporter.not_reproduced("the KV cached before a weight update (a trainer recomputes it)", rollout.id)

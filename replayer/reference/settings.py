@@ -33,7 +33,7 @@ def settings_of(job: Job, reporter: Reporter) -> ModelSettings:
         raise RolltapeError('hf_overrides must be a JSON object, such as {"rope_theta": 10000}.')
     if lacking := sorted(set(job.carried) - set(SETTINGS)):
         reporter.not_reproduced(f"the engine arguments that transformers does not take ({', '.join(lacking)})")
-    return known_settings(job.model, job.arguments)
+    return known_settings(job.model, job.carried | {"trust_remote_code": False} | job.settings)
 
 
 def known_settings(model: str, arguments: dict[str, Any]) -> ModelSettings:

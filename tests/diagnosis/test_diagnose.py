@@ -1,0 +1,101 @@
+"""The command, the sample, and traces that hold little."""
+
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.pairs import write_pair
+from rolltape.analysis.comparison import compare
+from rolltape.diagnosis import sample
+from rolltape.diagnosis.diagnose import diagnose
+from rolltape.diagnosis.wording import describe
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import Trace
+from tests.diagnosis.toy import TOYS, Toy, compared
+from tests.support import cli, cli_json, make_rollout, write_trace
+
+RAW = [{"dtype": "float32", "logprobs_mode": mode} for mode in ("processed_logprobs", "raw_logprobs")]
+
+
+def test_the_command_names_raw_logprobs_without_loading_a_model(tmp_path):
+    compared(tmp_path, Toy.rollout, lambda toy: toy.rollout(temperature=1), engines=RAW)
+    found = cli_json("diagnose", tmp_path / "baseline", tmp_path / "candidate", code=1)
+    assert [cause["code"] for cause in found["causes"]] == ["raw-vs-processed"]
+    assert found["skipped"] == {}
+    assert found["suspects"]["logprobs_mode"] == ["processed_logprobs", "raw_logprobs"]
+    text = cli("diagnose", tmp_path / "baseline", tmp_path / "candidate", code=1).stdout
+    assert "logprobs_mode=processed_logprobs" in text
+    assert cli_json("diagnose", tmp_path / "baseline", tmp_path / "baseline")["causes"] == []
+
+
+def test_tests_that_need_a_model_are_named_when_there_is_none(tmp_path):
+    comparison = compared(tmp_path, Toy.rollout, lambda toy: toy.rollout(toy.logits + toy.noise(0.3)))
+    diagnosis = diagnose(comparison)
+    assert [cause.code for cause in diagnosis.causes] == ["unexplained"]
+    assert "--model" in diagnosis.skipped["model-config"]
+    assert "--model" in describe(diagnosis)
+    with pytest.raises(RolltapeError, match="no checkpoint"):
+        diagnose(comparison, weights=str(tmp_path / "absent"))
+
+
+def test_escape_sequences_in_a_trace_stay_text(tmp_path):
+    def rollout(temperature):
+        return lambda toy: toy.rollout(temperature=temperature, id=f"\x1b[2J{toy.number}\n")
+
+    text = describe(diagnose(compared(tmp_path, rollout(0.7), rollout(1), engines=RAW)))
+    assert "\x1b" not in text and "␛[2J" in text
+
+
+def test_a_large_pair_costs_a_few_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.pairs.BATCH_TOKENS", 8000)
+    comparison = compare(*write_pair(tmp_path, 1_000_000, mean_length=60, fault="temperature"))
+    read, chunks = Trace.read, []
+    monkeypatch.setattr(Trace, "read", lambda trace, chunk: chunks.append(chunk) or read(trace, chunk))
+    diagnosis = diagnose(comparison, use_model=False)
+    assert diagnosis.causes and diagnosis.sampled_rollouts < 2 * sample.ROLLOUTS
+    assert len(chunks) < len(comparison.baseline.chunks) / 2
+
+
+def test_the_sample_stands_for_all_the_rollouts(tmp_path):
+    comparison = compare(*write_pair(tmp_path, 100_000, mean_length=50, fault="few"))
+    assert sample.draw(comparison).weights.sum() == pytest.approx(len(comparison.rollouts))
+
+
+def test_rollouts_that_were_cut_off_or_are_unknown_are_no_cause(tmp_path):
+    def candidate(toy):
+        rollout = toy.rollout(temperature=1, unknown=np.arange(64) == 3)
+        if toy.number % 2:
+            return rollout
+        cut = {name: getattr(rollout, name)[:20] for name in ("token_ids", "logprobs", "top_ids", "top_logprobs")}
+        return replace(rollout, **cut, unknown=None, finish_reason="partial")
+
+    causes = diagnose(compared(tmp_path, Toy.rollout, candidate, toys=TOYS, engines=RAW)).causes
+    assert [cause.code for cause in causes] == ["raw-vs-processed"]
+
+
+values = st.floats(-30, 0, width=32) | st.sampled_from([0.0, np.nan, -np.inf, np.inf, 2.0, -3e38])
+sides = st.tuples(st.lists(values, max_size=40), st.integers(0, 1), st.booleans())
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:rolltape.diagnosis")
+@given(st.lists(st.tuples(sides, sides), max_size=3), st.sampled_from([None, 0, 0.7, 1]))
+def test_any_diverged_pair_gets_a_cause_and_shares_that_add_up(tmp_path_factory, pairs, temperature):
+    def rollout(number, logprobs, version, top):
+        made = make_rollout(number, 40, sampling={"temperature": temperature}, version_starts=[0], versions=[version])
+        ids = made.token_ids[: len(logprobs)]
+        if top:
+            made = replace(made, top_ids=np.c_[ids, ids + 1], top_logprobs=np.c_[logprobs, np.roll(logprobs, 1)])
+        return replace(made, token_ids=ids, logprobs=logprobs)
+
+    path, pairs = tmp_path_factory.mktemp("pair"), [(([-1.0], 0, False), ([-9.0], 0, False)), *pairs]
+    traces = [
+        write_trace(path / str(side), [rollout(n, *pair[side]) for n, pair in enumerate(pairs)]) for side in (0, 1)
+    ]
+    diagnosis = diagnose(compare(*traces), use_model=False)
+    assert bool(diagnosis.causes) == (diagnosis.verdict == "diverged")
+    assert not diagnosis.causes or sum(cause.share for cause in diagnosis.causes) == pytest.approx(1)
+    json.dumps(asdict(diagnosis), allow_nan=False)

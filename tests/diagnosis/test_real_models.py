@@ -1,0 +1,107 @@
+"""The reference and the diagnosis on real models, in the real transformers environment."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.scenarios.suite import MODELS, outcomes, plant
+from rolltape.analysis.comparison import compare
+from rolltape.diagnosis.diagnose import diagnose
+from rolltape.replayer.driver import replay
+from rolltape.replayer.environments import prepare
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import Trace
+from tests.support import make_rollout, write_trace
+
+pytestmark = pytest.mark.engine
+MODEL = MODELS[0]
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    return {Path(case["path"]).name: case for case in plant(MODEL, 0, tmp_path_factory.mktemp("planted"), quick=True)}
+
+
+def rollouts(case, side):
+    return list(Trace(f"{case['path']}/{side}").rollouts())
+
+
+def test_sharing_and_slicing_change_no_number_in_any_architecture():
+    environment = prepare("transformers", say=print)
+    command = [environment.python, Path(__file__).with_name("tiny_models.py")]
+    errors = json.loads(subprocess.run(command, env=environment.variables(), stdout=subprocess.PIPE, check=True).stdout)
+    bfloat16_head, float32_head = errors.pop("on_grid")
+    assert bfloat16_head > 0.9 and float32_head < 0.2
+    assert max(errors.values()) < 1e-4, errors
+
+
+def test_the_planted_cause_comes_first(cases):
+    found = list(outcomes(list(cases.values())))
+    missed = {outcome.case["title"]: outcome.named() for outcome in found if not outcome.is_right()}
+    assert len(missed) <= 0.05 * len(found), missed
+    assert all(outcome.is_right() for outcome in found if not outcome.case["codes"])
+
+
+def test_a_dump_without_a_temperature_still_shows_raw_logprobs(cases, tmp_path):
+    bare = {"sampling": {}, "top_ids": None, "top_logprobs": None}
+    traces = [
+        write_trace(tmp_path / side, [replace(r, **bare) for r in rollouts(cases["raw-half-0"], side)], dtype="float16")
+        for side in ("baseline", "candidate")
+    ]
+    [cause] = diagnose(compare(*traces), model=MODEL).causes
+    assert (cause.code, cause.side) == ("raw-vs-processed", "candidate")
+
+
+def test_a_model_that_cannot_be_loaded_only_skips_tests(cases, tmp_path):
+    path = cases["noise-half-0"]["path"]
+    diagnosis = diagnose(compare(f"{path}/baseline", f"{path}/candidate"), model=str(tmp_path))
+    assert diagnosis.causes and "cannot load" in diagnosis.skipped["model-config"]
+
+
+def test_each_span_is_scored_under_its_own_checkpoint(cases, tmp_path):
+    # Its candidate has the original weights up to a position, and a checkpoint's from there on.
+    planted = rollouts(cases["mid_rollout-half-0"], "candidate")[:3]
+    spanning = [replace(r, version_starts=[0, 12 + 3 * n], versions=[0, 1]) for n, r in enumerate(planted)]
+    unscorable = make_rollout(99, token_ids=np.full(20, 60_000))
+    source = write_trace(tmp_path / "source", [*spanning, unscorable], model=MODEL, dtype="float32")
+    checkpoint = dict(cases["other_checkpoint-half-0"]["weights"])[1]
+    replayed = replay(source, tmp_path / "replayed", engine="transformers", weights={1: checkpoint})
+    comparison = compare(source, replayed)
+    assert comparison.summary.tokens == 3 * 56 and comparison.metrics["max_abs_diff"] < 1e-3
+    assert replayed.replay["skipped"] == {"a token is outside the model's vocabulary": 1}
+    assert next(replayed.rollouts()).top_k == 5
+
+
+@pytest.mark.parametrize("digest", ["weights", "tokenizer"])
+def test_other_weights_or_another_tokenizer_stop_a_replay(tmp_path, digest):
+    source = write_trace(tmp_path / "source", [make_rollout(0)], model=MODEL, **{f"{digest}_digest": "0" * 16})
+    with pytest.raises(RolltapeError, match=f"{digest} .* recorded"):
+        replay(source, tmp_path / "replayed", engine="transformers")
+
+
+@pytest.fixture(scope="module")
+def migration(tmp_path_factory):
+    return tmp_path_factory.mktemp("migration")
+
+
+@pytest.mark.parametrize(
+    ("example", "code", "fix"),
+    [
+        ("1-logprobs-mode", "raw-vs-processed", "logprobs_mode=processed_logprobs"),
+        ("2-prefix-cache", "stale-cache", "enable_prefix_caching=false"),
+        ("3-weight-updates", "stale-cache", "clear_cache=False"),
+        ("4-float32-head", "head-precision", "head_dtype=float32"),
+    ],
+)
+def test_a_migration_example_names_its_fault_and_ends_at_parity(migration, example, code, fix):
+    script = Path(__file__).parents[2] / "examples" / "migration" / f"{example}.sh"
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run([script, migration], env=os.environ | path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    assert f"1. {code} " in done.stdout and "\n2. " not in done.stdout and fix in done.stdout, done.stdout
