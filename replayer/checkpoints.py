@@ -20,7 +20,7 @@ def checkpoints_of(
     """
     if isinstance(weights, Mapping):
         weights = [f"{version}={location}" for version, location in weights.items()]
-    given = [weights] if isinstance(weights, str) else list(map(str, weights))
+    given = [str(weights)] if isinstance(weights, str | Path) else list(map(str, weights))
     entries = [part.strip() for entry in given for part in ([entry] if Path(entry).exists() else entry.split(","))]
     found: dict[int, str] = {}
     following = 0

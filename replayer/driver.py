@@ -57,7 +57,11 @@ def replay(
         prepare(asked.engine, say)
     with output.opened(path, notes | {"selected": len(selected)}, force):
         run = _Run(path, selected, asked, say, progress)
-        run.complete(tasks)
+        try:
+            run.complete(tasks)
+        except KeyboardInterrupt:
+            say(f"Interrupted. {_RESUME}")
+            raise
         update_manifest(path, replay=notes | run.result())
         shutil.rmtree(path / output.REPORTS)
     return Trace(path)

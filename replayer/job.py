@@ -6,7 +6,7 @@ A back end is a package with a function `run(job, reporter)`. It checks its sett
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,6 +17,7 @@ from rolltape.traces.engine import Engine, Event
 from rolltape.traces.frames import private
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch
+from rolltape.traces.schema import PARTIAL
 
 Mode = Literal["forced", "score", "free"]
 Backend = Literal["vllm_backend", "reference", "http_backend"]
@@ -48,6 +49,8 @@ class Job:
     # The writers in `source` that hold the ids; only one when weights changed. Empty: any.
     writers: list[str] = field(default_factory=list)
     salvage: bool = False
+    # Rollouts that run only to fill the prefix cache. A back end stores them as partial, and the driver drops them.
+    primers: list[str] = field(default_factory=list)
     server: str | None = None
 
     @property
@@ -57,7 +60,8 @@ class Job:
     def rollouts(self) -> Iterator[Rollout]:
         """Streams the rollouts in stored order. Each call starts again."""
         trace = Trace(self.source, self.salvage)
-        wanted = set(self.ids)
+        primers = set(self.primers)
+        wanted = primers.union(self.ids)
         for chunk in trace.chunks:
             if wanted and (not self.writers or chunk.source.name in self.writers):
                 batch = trace.read(chunk)
@@ -65,7 +69,7 @@ class Job:
                 for rollout in from_batch(batch.filter(pc.is_in(batch["id"], pa.array(found, pa.string())))):
                     if rollout.id in wanted:
                         wanted.remove(rollout.id)
-                        yield rollout
+                        yield _as_replayed(rollout, rollout.id in primers)
 
     def save(self, path: Path) -> None:
         with open(path, "w", opener=private) as file:
@@ -78,6 +82,13 @@ class Job:
         values["recorded"] = Engine.from_json(values["recorded"])
         values["events"] = [Event(**event) for event in values["events"]]
         return cls(**values)
+
+
+def _as_replayed(rollout: Rollout, is_primer: bool) -> Rollout:
+    if is_primer:
+        return replace(rollout, id=f"primer of {rollout.id}", finish_reason=PARTIAL)
+    # What was in flight when the recording ended is replayed in full, as far as it goes.
+    return replace(rollout, finish_reason="length") if rollout.finish_reason == PARTIAL else rollout
 
 
 @dataclass(frozen=True)

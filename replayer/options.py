@@ -37,6 +37,10 @@ class Options:
             raise RolltapeError(f"there is no mode {self.mode!r}. Choose from {', '.join(get_args(Mode))}.")
         if self.top_k is not None and not 0 <= self.top_k <= MAX_TOP_K:
             raise RolltapeError(f"--top-k must be between 0 and {MAX_TOP_K}, not {self.top_k}.")
+        try:
+            json.dumps(self.settings)
+        except TypeError as error:
+            raise RolltapeError(f"settings must be plain data, such as dtype='float32': {error}.") from None
         for name, count in (("limit", self.limit), ("workers", self.workers)):
             if count is not None and count < 1:
                 raise RolltapeError(f"--{name} must be at least 1, not {count}.")

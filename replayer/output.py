@@ -49,9 +49,11 @@ def opened(path: Path, notes: dict[str, Any], force: bool) -> Iterator[None]:
                 _begin(path, notes)
         try:
             yield
-        finally:
+        except BaseException:
             if not settle(path):
                 _undo(path, existed)
+            raise
+        finally:
             shutil.rmtree(path / _REPLACED, ignore_errors=True)
 
 

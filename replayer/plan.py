@@ -11,6 +11,7 @@ from rolltape.replayer.environments.spec import Server, is_reference, parse
 from rolltape.replayer.job import Backend, Job
 from rolltape.replayer.options import Options
 from rolltape.replayer.selection import Selected
+from rolltape.replayer.stale_cache import Filler, primers_of, stale_fillers
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Source, Trace
 
@@ -20,9 +21,11 @@ class Task:
     job: Job
     engine: str | None  # the SPEC
     withheld: list[str]  # recorded arguments that only the user may pass again
+    fillers: dict[str, set[Filler]]
 
     def only(self, ids: list[str]) -> "Task":
-        return replace(self, job=replace(self.job, ids=ids))
+        primers = [primer.id for primer in primers_of(ids, self.fillers)]
+        return replace(self, job=replace(self.job, ids=ids, primers=primers))
 
 
 def plan(trace: Trace, selected: dict[str, Selected], output: Path, options: Options) -> list[Task]:
@@ -52,7 +55,7 @@ def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], outp
     spec = parse(options.engine)
     backend: Backend = "reference" if is_reference(spec) else "vllm_backend"
     settings = dict(options.settings)
-    named = settings.pop("model", None) or options.model
+    named = str(settings.pop("model", None) or options.model or "")
     carried, withheld = carry_over(source.engine, options.pin)
     if isinstance(spec, Server):
         if options.pin or options.weights or options.cold:
@@ -60,6 +63,8 @@ def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], outp
                 "a running server keeps its own settings and weights. Leave out --pin, --weights, --cold."
             )
         backend, carried, withheld = "http_backend", {}, []
+    fillers = stale_fillers(trace, source) if backend == "vllm_backend" and not options.cold else {}
+    versions = versions.union(*(primer.versions for primer in primers_of(ids, fillers)))
     weights = _weights(source, versions, options, named)
     model = named or source.engine.model or next(iter(weights.values()), None)
     if not model:
@@ -83,7 +88,8 @@ def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], outp
         salvage=trace.salvage,
         server=spec.url if isinstance(spec, Server) else None,
     )
-    return Task(job, options.engine, [name for name in withheld if name.split(".")[0] not in settings])
+    withheld = [name for name in withheld if name.split(".")[0] not in settings]
+    return Task(job, options.engine and str(spec), withheld, fillers).only(ids)
 
 
 def _weights(source: Source, used: set[int], options: Options, named_model: str | None) -> dict[int, str]:

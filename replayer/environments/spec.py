@@ -64,7 +64,7 @@ Spec = Package | Existing | Server
 def parse(spec: str | None) -> Spec:
     if spec is None:
         return Existing(Path(sys.executable))
-    spec = spec.strip()
+    spec = str(spec).strip()
     if named := re.fullmatch(r"(vllm|vllm[-_]cpu|transformers)\s*==\s*(\S+)", spec, re.IGNORECASE):
         return _release(named[1].lower().replace("_", "-"), named[2])
     if spec == "transformers":

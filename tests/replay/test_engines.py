@@ -17,7 +17,7 @@ from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
 from tests.engines import V0, V18
 from tests.replay.running import are_gone, started, wait_for, whole_rollouts
-from tests.support import MODEL, cli, cli_json, make_rollout, write_trace
+from tests.support import MODEL, OTHER_WEIGHTS, cli, cli_json, make_rollout, write_trace
 
 pytestmark = pytest.mark.engine
 PROGRAM = Path(__file__).parents[1] / "programs" / "offline.py"
@@ -95,3 +95,12 @@ def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
     assert replayed.rollout_count == len(found) == baseline.rollout_count
     for rollout in recording.rollouts():
         np.testing.assert_allclose(found[rollout.id], rollout.logprobs, atol=1e-3)
+
+
+def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(tmp_path):
+    program = PROGRAM.with_name("updates.py")
+    cli("record", "-o", tmp_path / "baseline", "--engine", V0, "--", "python", program, tmp_path)
+    options = {"engine": V0, "where": "cached_tokens > 0", "weights": [MODEL, OTHER_WEIGHTS]}
+    replayed = replay(tmp_path / "baseline", tmp_path / "out", **options)
+    assert replayed.rollout_count == 1
+    assert compare(tmp_path / "baseline", replayed).metrics["max_abs_diff"] < 1e-3

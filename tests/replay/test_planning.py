@@ -139,3 +139,31 @@ def test_shards_hold_every_rollout_once_and_whole_groups(rollouts, count):
     assert sorted(name for ids in shards for name in ids) == sorted(selected)
     assert sum(len({selected[name].group for name in ids}) for ids in shards) == len(groups)
     assert len(shards) == min(count, len(groups))
+
+
+def test_what_filled_a_stale_cache_runs_again_as_a_primer(tmp_path):
+    prompt = list(range(64))
+    # r1 is unrelated. r2 extends r0's prefix, r3 reads both, r4 has recomputed it, and r5 reads that.
+    history = [
+        (prompt[:32], 0, 0),
+        (prompt[1:], 0, 0),
+        (prompt, 32, 1),
+        (prompt, 48, 2),
+        (prompt, 0, 2),
+        (prompt, 48, 2),
+    ]
+    with TraceWriter(tmp_path / "trace", Engine(model="m")) as writer:
+        writer.add_events([Event(0, "weights", version, {"prefix_cache_kept": True}) for version in (1, 2)])
+        for number, (tokens, cached, version) in enumerate(history):
+            fields = {"cached_tokens": cached, "versions": [version], "version_starts": [0], "time": number + 1}
+            writer.add(make_rollout(number, prompt_token_ids=tokens, finish_reason="partial", **fields))
+    trace, weights = Trace(tmp_path / "trace"), "org/{version}"
+    [job] = jobs(trace, ids=["r3", "r5"], weights=weights)
+    assert {rollout.id: rollout.finish_reason for rollout in job.rollouts()} == {
+        "primer of r0": "partial",
+        "primer of r2": "partial",
+        "r3": "length",
+        "r5": "length",
+    }
+    for options in ({}, {"ids": ["r5"]}, {"ids": ["r3"], "cold": True}):
+        assert jobs(trace, weights=weights, **options)[0].primers == []
