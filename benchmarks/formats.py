@@ -29,7 +29,8 @@ for line in open(sys.argv[1]):
     row = json.loads(line)
     if "token_loss_mask" in row:
         kept = [n for n, generated in enumerate(row["token_loss_mask"][0]) if generated]
-        cut = {name: row[name][0][kept[0] : kept[-1] + 1] for name in ("token_ids", "generation_logprobs", "prev_logprobs")}
+        names = ("token_ids", "generation_logprobs", "prev_logprobs")
+        cut = {name: row[name][0][kept[0] : kept[-1] + 1] for name in names}
         row = cut | {"prompt_token_ids": row["token_ids"][0][: kept[0]]}
     rows.append(row)
     if len(rows) == 1000:
@@ -44,7 +45,8 @@ with open(sys.argv[2], "w") as file:
 """
 DUCKDB = """
 import sys, duckdb
-duckdb.sql(f"COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}' " + ("(COMPRESSION zstd)" if "parquet" in sys.argv[2] else "(FORMAT json)"))
+how = "COMPRESSION zstd" if sys.argv[2].endswith("parquet") else "FORMAT json"
+duckdb.sql(f"COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}' ({how})")
 """
 
 

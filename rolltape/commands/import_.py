@@ -45,7 +45,7 @@ def run(
     engines: dict[str, Any] = {"dtype": dtype, "trainer_dtype": trainer_dtype, "logprobs_mode": logprobs_mode}
     remarks: list[str] = []
     with progress_bar("importing", "bytes") as progress:
-        options = {"salvage": salvage, "force": force, "say": remarks.append, "progress": progress}
+        options: dict[str, Any] = {"salvage": salvage, "force": force, "say": remarks.append, "progress": progress}
         trace = import_dumps(files, output, model=model, sampling=supplied, **engines | options)
     for remark in [*remarks, *trace.warnings()]:
         say(f"warning: {remark}")

@@ -26,9 +26,9 @@ class Destination:
     def add(self, found: Imported, record: Record, source: Format) -> None:
         rollout = found.rollout
         rollout.id = self._unique(rollout.id or str(len(self.places) + 1), record, source)
-        if any(rollout.sampling.get(name, value) != value for name, value in self._sampling.items()):
-            self._remarks["have sampling parameters of their own, which were kept"] += 1
         rollout.sampling = self._sampling | rollout.sampling
+        if not self._sampling.items() <= rollout.sampling.items():
+            self._remarks["have sampling parameters of their own, which were kept"] += 1
         if found.engine is not self._engines[0]:
             engine = replace(found.engine, **self._overrides)
             self._engines = found.engine, engine, replace(self._trainer, model=engine.model)

@@ -46,7 +46,7 @@ def import_dumps(
     supplied = read_sampling(Record(dict(sampling or {}), "the options"))
     engine = read_engine(Record({"model": model, "dtype": dtype, "logprobs_mode": logprobs_mode}, "the options"))
     trainer = read_engine(Record({"name": TRAINER, "dtype": trainer_dtype}, "the options"))
-    found = find_files(list(map(os.fspath, [files] if isinstance(files, str | os.PathLike) else files)))
+    found = find_files([os.fspath(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)])
     output = Path(output)
     if force and any(file.path.resolve().is_relative_to(output.resolve()) for file in found):
         raise RolltapeError(f"{output} holds a file to import, which --force would delete. Choose another output.")

@@ -39,8 +39,8 @@ class Episode:
             record.fail("mask", problem)
         for number, span in enumerate(spans):
             turn = name if len(spans) == 1 else f"{name}/turn{number}"
-            tokens = self.token_ids[: span.start], self.token_ids[span]
-            rollout, trainer = Rollout(turn, *tokens, **_cut(self.engine_logprobs, span), **fields), None
+            given = _cut(self.engine_logprobs, span) | fields
+            rollout, trainer = Rollout(turn, self.token_ids[: span.start], self.token_ids[span], **given), None
             if span is not spans[-1]:
                 rollout.finish_reason = None
             if self.trainer_logprobs:

@@ -72,5 +72,7 @@ def _explain(error: Exception, line: bytes, place: str) -> RolltapeError:
         return RolltapeError(f"{place} is nested too deeply, or holds too long a number.")
     if not line.endswith(b"\n") and line.startswith((b"{", b"[")) and "Extra data" not in str(error):
         return CutOffError(f"{place}, the last, is cut off or not valid JSON")
-    reason = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}" if hasattr(error, "pos") else error
-    return RolltapeError(f"{place} is not valid JSON: {reason}. Correct or remove the line.")
+    if b"}\r{" in line or b"]\r[" in line:
+        return RolltapeError(f"{place}: the lines end in a bare carriage return. Save the file with LF or CRLF.")
+    why = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}" if type(error) is json.JSONDecodeError else error
+    return RolltapeError(f"{place} is not valid JSON: {why}. Correct or remove the line.")

@@ -1,6 +1,7 @@
 """rolltape's own JSONL and Parquet, which exporters.py writes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,16 @@ from rolltape.traces.importers.top import padded_top, read_top
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
 
-_TEXTS = ("cache_salt", "unreplayable", "finish_reason")
-_LABELS = ("request_id", "group")
+_OPTIONAL: dict[str, Callable[[Record, str], Any]] = {
+    **dict.fromkeys(["cache_salt", "unreplayable", "finish_reason"], Record.text),
+    **dict.fromkeys(["request_id", "group"], Record.label),
+    **dict.fromkeys(["reward", "time"], Record.number),
+    **dict.fromkeys(["ranks", "picked_ids", "preempted_at"], partial(Record.integers, low=-1)),
+    "cached_tokens": Record.integer,
+    "entropies": lambda record, name: record.floats(name, logprobs=False)[0],
+    "lora": lambda record, name: scrub(record.child(name).free_form()) or None,
+}
+_PER_TOKEN = {"ranks", "picked_ids", "entropies"}
 
 
 class Plain(Format):
@@ -44,20 +53,14 @@ def _rollout(record: Record) -> Rollout:
     prompt, token_ids = record.integers("prompt_token_ids"), record.integers("token_ids")
     tokens = len(token_ids)
     logprobs, unknown = record.floats("logprobs", tokens, logprobs=not record.has("exact"))
-    optional: dict[str, Any] = {name: record.text(name) for name in _TEXTS if name in record.values}
-    optional |= {name: record.label(name) for name in _LABELS if name in record.values}
-    optional |= {name: record.number(name) for name in ("reward", "time") if name in record.values}
-    for name, length in (("ranks", tokens), ("picked_ids", tokens), ("preempted_at", None)):
-        if record.values.get(name) is not None:
-            optional[name] = record.integers(name, length, low=-1)
-    if record.has("entropies"):
-        optional["entropies"] = record.floats("entropies", tokens, logprobs=False)[0]
-    if record.has("lora"):
-        optional["lora"] = scrub(record.child("lora").free_form()) or None
+    optional = {name: _OPTIONAL[name](record, name) for name in _OPTIONAL.keys() & record.values if record.has(name)}
+    for name in _PER_TOKEN & optional.keys():
+        if len(optional[name]) != tokens:
+            record.fail(name, f"has {len(optional[name]):,} entries where {tokens:,} are needed")
     sampling = read_sampling(record.child("sampling"))
     if record.has("seed"):
         sampling |= read_sampling(record.holding("seed", record.values["seed"]))
-    optional |= _top(record, tokens) | _versions(record, tokens) | {"cached_tokens": record.integer("cached_tokens")}
+    optional |= _top(record, tokens) | _versions(record, tokens)
     return Rollout(record.label("id") or "", prompt, token_ids, logprobs, unknown, sampling=sampling, **optional)
 
 

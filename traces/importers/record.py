@@ -27,8 +27,8 @@ class Record:
     place: str  # "dump.jsonl, line 3"
     prefix: str = ""  # the way here from the line's own object: "response.choices[0]."
 
-    def has(self, *names: str) -> bool:
-        return all(self.values.get(name) is not None for name in names)
+    def has(self, name: str, *more: str) -> bool:
+        return self.values.get(name) is not None and (not more or self.has(*more))
 
     def fail(self, name: str, problem: str) -> NoReturn:
         raise RolltapeError(f"{self.place}: `{self.prefix}{name}` {problem}.")
@@ -94,7 +94,7 @@ class Record:
     def integers(self, name: str, length: int | None = None, low: int = 0) -> Array:
         values = self._sequence(name, length)
         array = _packed(values, "i")
-        if array is None or (len(array) and array.min() < low):
+        if array is None or (len(array) and array[array.argmin()] < low):
             for position, value in enumerate(values := _plain(values)):
                 if not _is_whole(value, low, INT32_MAX):
                     self.refuse(f"{name}[{position}]", f"a whole number from {low} to {INT32_MAX}", value)
@@ -120,7 +120,7 @@ class Record:
             unknown = np.array([value is None for value in values], bool)
             known = (np.nan if value is None else value for value in values)
             array = np.array([v if type(v) is float else self._float(f"{name}[{n}]", v) for n, v in enumerate(known)])
-        if len(array) and not np.abs(array).max() < -HTTP_MINUS_INFINITY:
+        if len(array) and not HTTP_MINUS_INFINITY < array[array.argmin()] <= array[array.argmax()] <= _FLOAT32_MAX:
             array = self._extremes(name, array, logprobs)
         return array.astype(np.float32), unknown if unknown is not None and unknown.any() else None
 
@@ -138,7 +138,9 @@ class Record:
         return float(value)
 
     def _sequence(self, name: str, length: int | None) -> Any:
-        values = self.require(name).typed(name, "a list", list, np.ndarray)
+        values = self.values.get(name)
+        if not isinstance(values, list):
+            values = self.require(name).typed(name, "a list", np.ndarray)
         if length is not None and len(values) != length:
             self.fail(name, f"has {len(values):,} entries where {length:,} are needed")
         return values
@@ -164,4 +166,4 @@ def _packed(values: list[Any] | Array, code: str) -> Array | None:
         return None
     # struct takes true and false for 1 and 0.
     suspects = (array <= 1 if code == "i" else array >= 0).nonzero()[0].tolist()
-    return None if bool in map(type, map(values.__getitem__, suspects)) else array
+    return None if suspects and bool in map(type, map(values.__getitem__, suspects)) else array
