@@ -1,0 +1,115 @@
+"""The `forced` and `free` modes: the engine decodes as it always does, and the recorder writes what it sees."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from rolltape.recorder.recording import Flight
+from rolltape.recorder.settings import Settings
+from rolltape.recorder.v0 import V0Adapter
+from rolltape.recorder.v1 import V1Adapter
+from rolltape.replayer.job import Job, Reporter
+from rolltape.replayer.vllm_backend import forcing
+from rolltape.replayer.vllm_backend.engine import LiveEngine
+from rolltape.replayer.vllm_backend.params import STOPPING, translate
+from rolltape.replayer.vllm_backend.replay_loop import ReplayLoop
+from rolltape.replayer.vllm_backend.schedulers import ticket_of
+from rolltape.replayer.vllm_backend.timeline import Timeline
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.rollout import Rollout
+
+
+class Decoder(ReplayLoop):
+    def __init__(self, job: Job, timeline: Timeline, engine: LiveEngine, reporter: Reporter) -> None:
+        super().__init__(job, timeline, engine, reporter)
+        self._forced = job.mode == "forced"
+        adapter = V0Adapter if engine.is_v0 else V1Adapter
+        self._recording = adapter(engine.core, Settings(Path(job.output), timeline.top_k), self._forced).recording
+        self._recording.weights.version = engine.version
+        self._recording.on_admit = self._identify
+        if self._forced and engine.is_v0:
+            forcing.force_v0(self._token_at)
+        elif self._forced:
+            engine.on_workers(forcing.force_v1)
+            engine.scheduler.send_plan(self._next_token)
+
+    def _token_at(self, ticket: int, position: int) -> int:
+        """Positions out of range are partial prefills or one step too many, whose samples the engine discards."""
+        tokens = self.active[ticket].token_ids
+        return int(tokens[min(max(position, 0), len(tokens) - 1)])
+
+    def _next_token(self, ticket: int, first: int, count: int) -> int:
+        return self._token_at(ticket, first + count - len(self.active[ticket].prompt_token_ids))
+
+    def _work_for(self, version: int) -> Iterable[Rollout]:
+        return self.timeline.beginning_at(version)
+
+    def _submit(self, ticket: int, rollout: Rollout) -> None:
+        values, lost = translate(rollout, self._forced)
+        self.add_request(ticket, rollout.prompt_token_ids.tolist(), values)
+        self._set_limit(ticket, self.engine.version)
+        lost = [f"the sampling parameter {name}" for name in lost]
+        if not self._forced and "seed" not in values and values.get("temperature") != 0:
+            lost.append("a seed, since none was recorded")
+        boundaries = [start for start, _ in rollout.spans().values()][1:]
+        preempted = [] if rollout.preempted_at is None else rollout.preempted_at.tolist()
+        if boundaries and any(at > boundaries[0] and at not in boundaries for at in preempted) and not self.job.cold:
+            lost.append("the preemption that followed a weight update")
+        for what in lost:
+            self.reporter.not_reproduced(what, rollout.id)
+
+    def _set_limit(self, ticket: int, version: int) -> None:
+        """A rollout stops where a later version took over."""
+        later = [start for other, (start, _) in self.active[ticket].spans().items() if other > version]
+        if later:
+            self.engine.scheduler.limits[ticket] = min(later)
+        else:
+            self.engine.scheduler.limits.pop(ticket, None)
+
+    def _identify(self, flight: Flight) -> None:
+        rollout = self.active[ticket_of(flight.request)]
+        assert flight.start
+        # As this engine resolved them, less what only served to steer it.
+        sampling = {name: value for name, value in json.loads(flight.start.sampling).items() if name != "extra_args"}
+        for name in ("extra_args", *(STOPPING if self._forced else ())):
+            sampling.pop(name, None)
+            sampling |= {name: rollout.sampling[name]} if name in rollout.sampling else {}
+        flight.start = flight.start._replace(
+            id=rollout.id,
+            request_id=rollout.request_id,
+            group=rollout.group,
+            reward=rollout.reward if self._forced else None,
+            lora=(rollout.lora and json.dumps(rollout.lora)) or None,
+            cache_salt=rollout.cache_salt,
+            sampling=json.dumps(sampling),
+        )
+        if self._forced and rollout.finish_reason in ("stop", "abort"):
+            flight.finish_reason = rollout.finish_reason
+
+    def _finished(self, tickets: list[int]) -> None:
+        self.reporter.progress(sum(len(self.active[ticket].token_ids) for ticket in tickets))
+        self._check_recording()
+
+    def _update_to(self, version: int) -> None:
+        scheduler, old = self.engine.scheduler, self.engine.version
+        if self.active:
+            self.step()  # an empty one: V1 cannot resume a request that its last step ran
+        for request in scheduler.waiting_at_limit():
+            rollout, position = self.active[ticket_of(request)], scheduler.limits[ticket_of(request)]
+            recomputed = self.job.cold or (rollout.preempted_at is not None and position in rollout.preempted_at)
+            if recomputed and not scheduler.drop_kv(request):
+                self.reporter.not_reproduced("recomputing their KV at a weight update", rollout.id)
+        self.engine.switch_to(version)
+        if not self.timeline.keeps_prefix_cache(old, version):
+            self.engine.front.reset_prefix_cache()
+        self._recording.weights.declare(version)
+        for ticket in self.active:
+            self._set_limit(ticket, version)
+
+    def _close(self) -> None:
+        self._recording.close(timeout=None)
+        self._check_recording()
+
+    def _check_recording(self) -> None:
+        if failure := self._recording.failure or next(iter(self._recording.tape.dropped), None):
+            raise RolltapeError(f"the replay could not be stored: {failure}.")

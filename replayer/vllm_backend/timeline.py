@@ -1,0 +1,65 @@
+"""Sorts a job's rollouts by the weight version under which they began, and says which weights each version had."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from rolltape.recorder.settings import MAX_TOP_K
+from rolltape.replayer.job import Job
+from rolltape.traces.rollout import Rollout
+
+# The browser and the diagnosis both use the candidate's alternatives, whether or not the baseline has any.
+_DEFAULT_TOP_K = 5
+_SORTED_TOGETHER = 2048
+
+
+class Timeline:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._updates = {event.weight_version: event.details for event in job.events if event.kind == "weights"}
+        self._unread = Counter[int]()
+        versions: set[int] = set()
+        top_k = _DEFAULT_TOP_K
+        for rollout in job.rollouts():
+            versions.update(sampled := rollout.spans())
+            self._unread[min(sampled)] += 1
+            top_k = max(top_k, rollout.top_k)
+        self.versions = sorted(versions) or [0]
+        self.top_k = min(top_k if job.top_k is None else job.top_k, MAX_TOP_K)
+        self._stream = self._in_order_of_arrival()
+        self._read_ahead = defaultdict[int, deque[Rollout]](deque)
+
+    def beginning_at(self, version: int) -> Iterator[Rollout]:
+        """Call once for each version, in order. Rollouts are stored as they end, so some are read early."""
+        while self._unread[version] or self._read_ahead[version]:
+            if self._read_ahead[version]:
+                yield self._read_ahead[version].popleft()
+            else:
+                rollout = next(self._stream)
+                self._unread[first := min(rollout.spans())] -= 1
+                self._read_ahead[first].append(rollout)
+
+    def checkpoint(self, version: int) -> str:
+        return self._job.model if self.adapter(version) else self._job.weights.get(version, self._job.model)
+
+    def adapter(self, version: int) -> str | None:
+        location = self._job.weights.get(version)
+        return location if location and (Path(location) / "adapter_config.json").is_file() else None
+
+    def weights_digest(self, version: int) -> str | None:
+        latest = max((updated for updated in self._updates if updated <= version), default=None)
+        return self._job.recorded.weights_digest if latest is None else self._updates[latest].get("weights_digest")
+
+    def keeps_prefix_cache(self, old: int, new: int) -> bool:
+        """A dump has no events; a trainer that says nothing is taken to have cleared the cache."""
+        kept = (self._updates.get(version, {}).get("prefix_cache_kept") for version in range(old + 1, new + 1))
+        return not self._job.cold and all(kept)
+
+    def _in_order_of_arrival(self) -> Iterator[Rollout]:
+        """So that batches, and hits in the prefix cache, come out as they were recorded."""
+        stored = self._job.rollouts()
+        while block := list(islice(stored, _SORTED_TOGETHER)):
+            if all(rollout.time for rollout in block):
+                block.sort(key=lambda rollout: (rollout.time, len(rollout.id), rollout.id))
+            yield from block
