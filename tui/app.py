@@ -41,7 +41,7 @@ class Browser(App[RolltapeError]):
     ALLOW_SELECT = False
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "wide")]
     BINDINGS: ClassVar[list[BindingType]] = [
-        *[Binding(str(number), f"show('{name}')") for number, name in enumerate(_PANES, 1)],
+        *[Binding(str(number), f"show('{name}')", priority=True) for number, name in enumerate(_PANES, 1)],
         Binding("question_mark,f1", "help"),
         Binding("colon", "command_palette"),
         Binding("ctrl+p", "command_palette", priority=True),
@@ -64,7 +64,8 @@ class Browser(App[RolltapeError]):
         self._sessions = Lane(self, self.running)
         self._following = True
         self._panes: dict[str, Pane] = {}
-        self._body = Container(id="panes")
+        self._waiting = Page(lambda width: bars.waiting(self.running, width), "waiting")
+        self._body = Container(self._waiting, id="panes")
         self._tabs = Page(self._draw_tabs, "tabs", ground="panel")
         self._status = Page(self._draw_status, "status", ground="panel")
 
@@ -74,11 +75,15 @@ class Browser(App[RolltapeError]):
     def on_mount(self) -> None:
         opened = partial(self.call_later, self._opened)
         self._sessions.start("Reading the traces", lambda job: self._open(job.progress), opened, self.exit)
-        self.set_interval(0.1, self._status.redraw)
+        self.set_interval(0.1, self._show_progress)
         self.set_interval(_FOLLOW_SECONDS, self._follow)
+
+    def _show_progress(self) -> None:
+        (self._status if self.session else self._waiting).redraw()
 
     async def _opened(self, session: Session) -> None:
         self.session = session
+        self._waiting.display = False
         await self.action_show(self.current)
         # Behind the first screen, so that the first key finds these ready.
         for name in ("rollouts", "tokens"):
@@ -97,6 +102,9 @@ class Browser(App[RolltapeError]):
         rollouts, tokens = await self._pane("rollouts"), await self._pane("tokens")
         assert isinstance(rollouts, RolloutsPane) and isinstance(tokens, TokensPane)
         return rollouts, tokens
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in ("show", "help") or len(self.screen_stack) == 1
 
     async def action_show(self, name: str) -> None:
         if self.session:
@@ -161,7 +169,8 @@ class Browser(App[RolltapeError]):
         return [bars.tabs([pane.TITLE for pane in _PANES.values()], self.current, state, width)]
 
     def _draw_status(self, width: int) -> list[Line]:
-        return [bars.status(_PANES[self.current].KEYS if self.session else [], self.running, width)]
+        keys, running = (_PANES[self.current].KEYS, self.running) if self.session else ([], [])
+        return [bars.status(keys, running, width)]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for title, meaning, pane, action in COMMANDS:

@@ -33,6 +33,13 @@ def status(keys: Keys, running: list[Job], width: int) -> Line:
     return spread(line, right, width)
 
 
+def waiting(running: list[Job], width: int) -> list[Line]:
+    if not (progress := _progress(running)):
+        return []
+    lines = [progress, [], [Span("The result is kept until a trace changes.", "muted")]]
+    return [[Span(" " * ((width - width_of(line)) // 2)), *line] for line in lines]
+
+
 def _hint(key: str, meaning: str, action: str | None = None) -> Line:
     return [Span(f" {key} ", "key", action), Span(f"{meaning} ", "muted", action)]
 

@@ -1,16 +1,15 @@
 """Finds the rollouts whose prompt or completion holds some text."""
 
-from collections.abc import Callable
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltape.analysis.listing import Listing
+from rolltape.analysis.scanning import Progress
 from rolltape.traces.columns import Array, flat_values, lengths_of, offsets_of
 from rolltape.tui.vocabulary import Vocabulary
 
 
-def holding(listing: Listing, vocabulary: Vocabulary, text: str, progress: Callable[[int, int], None]) -> Array:
+def holding(listing: Listing, vocabulary: Vocabulary, text: str, progress: Progress) -> Array:
     """For each row of the listing, whether either side holds the text. Case is ignored."""
     rollouts = listing.rollouts
     chunks = [(listing.baseline, chunk) for chunk in listing.baseline.chunks]

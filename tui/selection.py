@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from rolltape.traces.columns import Array
 from rolltape.tui.lane import Job
 from rolltape.tui.queries import fetch
-from rolltape.tui.search import holding
 from rolltape.tui.session import Session
 
 _COMPARED = {
@@ -52,7 +51,7 @@ class Selection:
         query += f"ORDER BY {self.column} {'DESC' if self.descending else 'ASC'} NULLS LAST, row"
         rows: Array = fetch(session, query, job, limit).column(0).to_numpy()
         if self.text:
-            rows = rows[holding(session.listing, session.vocabulary, self.text, job.progress)[rows]]
+            rows = rows[session.holding(self.text, job.progress)[rows]]
         return rows
 
 

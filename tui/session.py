@@ -1,14 +1,16 @@
 """What is being browsed: the traces, their comparison, and the vocabulary that spells their tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rolltape.analysis.comparison import Comparison, compare
 from rolltape.analysis.listing import Listing, list_trace
 from rolltape.analysis.scanning import Progress
 from rolltape.diagnosis.result import Diagnosis
+from rolltape.traces.columns import Array
 from rolltape.traces.reader import Trace
 from rolltape.tui.scene import Scene
+from rolltape.tui.search import holding
 from rolltape.tui.vocabulary import Vocabulary, vocabulary_of
 
 
@@ -16,6 +18,8 @@ from rolltape.tui.vocabulary import Vocabulary, vocabulary_of
 class Session:
     listing: Listing
     vocabulary: Vocabulary
+    # The last search, which sorting or a new condition need not repeat.
+    _found: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -58,6 +62,12 @@ class Session:
 
     def scene(self, rollout: str) -> Scene:
         return Scene(self.vocabulary, self.listing.pair(rollout), bool(self.comparison))
+
+    def holding(self, text: str, progress: Progress) -> Array:
+        if text not in self._found:
+            self._found.clear()
+            self._found[text] = holding(self.listing, self.vocabulary, text, progress)
+        return self._found[text]
 
     def diagnose(self) -> Diagnosis | None:
         """The tests that need only the traces: looking at a result never loads a model."""

@@ -110,11 +110,12 @@ class User:
         self.pilot, self.app = pilot, pilot.app
 
     async def settle(self):
-        """Until no job has run for a few turns of the message loop: one job's result can start another."""
-        quiet = 0
-        while quiet < 2:
+        """Until a few turns of the message loop run no job and change nothing: one job's result can start another."""
+        quiet, screen = 0, None
+        while quiet < 3:
             await self.pilot.pause(0.001)
-            quiet = 0 if self.app.running or not self.app.session else quiet + 1
+            before, screen = screen, self.screen
+            quiet = 0 if self.app.running or not self.app.session or screen != before else quiet + 1
 
     async def press(self, *keys):
         for key in keys:

@@ -43,6 +43,9 @@ def test_view_opens_copies_and_quits_in_a_terminal(pair, vocabulary, folder, mon
         terminal.until("first divergence: token 5")
         terminal.send("y")
         terminal.until("\x1b]52;c;")
+        # All at once, as over a slow link: the q and the digits are text, not commands.
+        terminal.send("2wid = 'r4' OR id = 'q1'\r")
+        terminal.until("1 of 6 rollouts")
         terminal.send("q")
         terminal.until("\x1b[?1049l")
         assert terminal.process.wait(60) == 0

@@ -37,7 +37,8 @@ def staged(pair, vocabulary):
 
 @pytest.mark.parametrize("size", [(80, 24), (140, 56)], ids=["80x24", "140x56"])
 @driven
-async def test_screens(pair, vocabulary, size):
+async def test_screens(pair, vocabulary, size, monkeypatch):
+    monkeypatch.setattr("rolltape.tui.bars._PATIENCE", np.inf)
     shown = ""
     async with running(lambda progress: staged(pair, vocabulary), size) as user:
         for name, key in SCREENS.items():

@@ -1,7 +1,11 @@
 import dataclasses
 
 import numpy as np
+import pyarrow as pa
 
+from rolltape.traces.engine import Engine
+from rolltape.traces.journal import ENDS, STARTS, Steps
+from rolltape.traces.live import LiveWriter
 from rolltape.traces.manifest import update_manifest
 from rolltape.traces.reader import Trace
 from tests.browser.stage import HOSTILE, ONSET, STORY, WORST, browsing, driven, encode, rollout, shifted, write
@@ -121,3 +125,26 @@ async def test_a_divergence_deep_in_a_long_rollout_is_in_sight(tmp_path, vocabul
         assert "first divergence: token 100000" in user.screen
         await user.press("pagedown")
         assert user.place[1] > 100_100 and "first divergence" not in user.screen
+
+
+@driven
+async def test_a_cursor_on_the_last_token_follows_a_rollout_in_flight(tmp_path, vocabulary, monkeypatch):
+    def steps(text, starts=()):
+        ids = encode(text)
+        tokens = {"keys": np.zeros(len(ids), np.int64), "versions": 0 * ids, "token_ids": ids}
+        tokens["logprobs"] = np.full(len(ids), -1, np.float32)
+        return Steps(pa.Table.from_pylist(list(starts), STARTS), ENDS.empty_table(), tokens)
+
+    monkeypatch.setattr("rolltape.tui.app._FOLLOW_SECONDS", 0.1)
+    writer = LiveWriter(tmp_path / "live", Engine())
+    writer.append(steps("The sea", [{"key": 0, "id": "r", "top_k": 0, "prompt_token_ids": encode("Tell me")}]))
+    async with browsing(Trace(tmp_path / "live"), None, vocabulary) as user:
+        await user.press("3", "G")
+        writer.append(steps(" is wide"))
+        await user.until("The sea is wide")
+        assert user.place == ("r", 3)
+        await user.press("h")
+        writer.append(steps(" and deep"))
+        await user.until("wide and deep")
+        assert user.place == ("r", 2)
+    writer.close()

@@ -38,8 +38,9 @@ class RolloutsPane(Pane):
         ("y", "copy row"),
     ]
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("slash", "ask('text')"),
-        Binding("w", "ask('condition')"),
+        # With priority they act before the next key is routed, so text typed ahead reaches the field.
+        Binding("slash", "ask('text')", priority=True),
+        Binding("w", "ask('condition')", priority=True),
         Binding("s", "sort_next"),
         Binding("S", "reverse"),
         Binding("escape", "clear"),
@@ -157,7 +158,6 @@ class RolloutsPane(Pane):
         self._asking = field
         self._input.placeholder, self._input.value = _PROMPTS[field], getattr(self.selection, field)
         self._input.display = True
-        # At once, so that no key typed ahead is taken for a command.
         self.screen.set_focus(self._input)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:

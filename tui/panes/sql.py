@@ -39,7 +39,7 @@ class SqlPane(Pane):
         Binding("ctrl+j,shift+enter", "newline"),
         Binding("ctrl+r", "recall"),
         Binding("escape,ctrl+c", "cancel"),
-        Binding("i", "edit"),
+        Binding("i", "edit", priority=True),
     ]
 
     def __init__(self, session: Session, running: list[Job]) -> None:
