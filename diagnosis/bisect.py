@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rolltape.analysis.comparison import Comparison, compare
+from rolltape.analysis.comparison import Comparison
 from rolltape.analysis.listing import TraceLike, opened
 from rolltape.diagnosis.bisect_sample import telling_ids, write_excerpt
 from rolltape.diagnosis.bisect_search import Outcome, first_bad, smallest_fix
@@ -93,10 +93,9 @@ class _Search:
         self._baseline = trials.replay(self._sample, good, {})
 
     def run(self) -> Bisection:
+        # Outside `against`, for which an engine that fails is only an outcome.
         candidate = self._trials.replay(self._sample, self._bad, {})
-        comparison = self._trials.against(self._baseline, self._sample, self._bad, {})
-        # Compared again only to raise whatever prevented the comparison.
-        if (comparison or compare(self._baseline, candidate)).verdict != "diverged":
+        if _passes(self._trials.against(self._baseline, self._sample, self._bad, {})):
             raise RolltapeError(
                 f"{self._bad} agrees with {self._good} on the {len(self._ids)} sampled rollouts. "
                 "Pass a replay that diverged with --candidate, or sample more with --rollouts."

@@ -73,12 +73,14 @@ class Trials:
         path = self._replay_place(sample, engine, settings)
         if path not in self._outcomes:
             try:
-                comparison = compare(good, self.replay(sample, engine, settings, keep_engine))
-                trial = Trial(engine, settings, comparison.verdict, comparison.metrics.get("mean_abs_diff"))
-                self.say(f"{_title(engine, settings)}: {trial.verdict}, mean |delta| {trial.mean_abs_diff or 0:.2g}")
+                replayed = self.replay(sample, engine, settings, keep_engine)
             except RolltapeError as error:
-                comparison, trial = None, Trial(engine, settings, "failed", None)
+                comparison, trial = None, Trial(scrub(engine), settings, "failed", None)
                 self.say(f"{_title(engine, settings)}: failed: {error}")
+            else:
+                comparison = compare(good, replayed)
+                trial = Trial(scrub(engine), settings, comparison.verdict, comparison.metrics.get("mean_abs_diff"))
+                self.say(f"{_title(engine, settings)}: {trial.verdict}, mean |delta| {trial.mean_abs_diff or 0:.2g}")
             self._outcomes[path] = comparison
             self.done.append(trial)
         return self._outcomes[path]

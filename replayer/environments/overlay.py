@@ -6,11 +6,11 @@ import os
 import subprocess
 import tempfile
 from contextlib import suppress
+from importlib.resources import files
 from pathlib import Path
 
 from packaging.version import Version
 
-import rolltape
 from rolltape.analysis.cache import cache_root
 from rolltape.replayer.environments import installer
 from rolltape.traces.errors import RolltapeError
@@ -52,7 +52,7 @@ def overlay_for(python: Path, engine_module: str) -> tuple[Path, bool]:
     if Version(versions.get("numpy", "2")).major < 2:
         # Recent pyarrow fails on import beside numpy 1, and does not declare that.
         lacking = [f"{needed},<21" if needed.startswith("pyarrow") else needed for needed in lacking]
-    package = Path(rolltape.__file__).resolve().parent
+    package = Path(str(files("rolltape"))).resolve()
     key = hashlib.sha256(repr((package, abi, lacking, _ENTRY_POINTS)).encode()).hexdigest()[:16]
     overlay = cache_root() / "overlays" / key
     if not overlay.exists():

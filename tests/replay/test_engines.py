@@ -55,16 +55,16 @@ def vllm_serve(spec, log, *flags):
         server.wait()
 
 
-def test_bisect_finds_the_logprobs_mode_and_reuses_its_runs(recording, tmp_path):
-    command = ["bisect", recording.location, "--good", V0, "--bad", V18]
-    found = cli_json(*command, cwd=tmp_path)
+def test_bisect_finds_the_logprobs_mode_as_its_page_says_and_reuses_its_runs(recording):
+    page = (Path(__file__).parents[2] / "docs" / "bisect.md").read_text()
+    typed, _, printed = page.split("```console\n$ rolltape ")[1].split("```")[0].partition("\n")
+    folder = Path(recording.location).parent
+    assert cli(*shlex.split(typed), cwd=folder).stdout == printed
+    assert "Replaying" not in cli(*shlex.split(typed), cwd=folder).stderr
+    found = cli_json(*shlex.split(typed), cwd=folder)
     assert found["settings"] == {"logprobs_mode": "processed_logprobs"}
-    assert shlex.split(found["fix"])[-2:] == ["--set", "logprobs_mode=processed_logprobs"]
     assert [trial["verdict"] for trial in found["trials"]] == ["diverged", "parity", "diverged"]
-    assert Trace(tmp_path / found["minimal"]).rollout_count == 1
-    again = cli(*command, cwd=tmp_path)
-    assert "Replaying" not in again.stderr
-    assert again.stdout.startswith("Parity is restored by: logprobs_mode=processed_logprobs")
+    assert Trace(folder / found["minimal"]).rollout_count == 1
 
 
 def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, tmp_path, monkeypatch):
