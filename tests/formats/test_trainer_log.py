@@ -102,6 +102,15 @@ def test_each_turn_of_an_episode_is_one_rollout(tmp_path):
     assert [(r.id, r.logprobs.tolist()) for r in Trace(log.path).rollouts()] == [("r0", [-1, -2]), ("r1", [-3])]
 
 
+def test_packed_sequences(tmp_path):
+    write_trace(tmp_path, [make_rollout(n, 2, prompt_token_ids=[n], token_ids=[5, 6]) for n in range(2)])
+    with TrainerLog(tmp_path) as log:
+        packing = {"position_ids": [[0, 1, 2, 0, 1, 2]], "rewards": [[1, 1, 1, 0, 0, 0]]}
+        log.add([[1, 5, 6, 0, 5, 6]], [[1] * 6], [[0, 1, 1, 0, 1, 1]], [[-1, -2, -9, -3, -4]], **packing)
+    found = [(r.id, r.logprobs.tolist(), r.reward) for r in Trace(log.path).rollouts()]
+    assert found == [("r1", [-1, -2], 1), ("r0", [-3, -4], 0)]
+
+
 def test_changed_tokens_are_shown_or_counted(tmp_path, caplog):
     rollouts = [make_rollout(n) for n in range(3)]
     write_trace(tmp_path, rollouts)
@@ -133,7 +142,7 @@ def test_a_full_disk_does_not_stop_training(tmp_path, monkeypatch):
         ({"attention_mask": [[1, 1]]}, "attention_mask has shape"),
         ({"completion_mask": [[-0.5, -1.0]]}, "order of the arguments"),
         ({"input_ids": [[1, 2, 3], [1]]}, "Pad them"),
-        ({"rewards": [1, 2]}, "rewards has 2 entries"),
+        ({"rewards": [1, 2]}, "rewards has shape"),
     ],
 )
 def test_wrong_shapes_are_named(tmp_path, change, message):

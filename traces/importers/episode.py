@@ -14,7 +14,7 @@ from rolltape.traces.rollout import Rollout
 from rolltape.traces.turns import turns
 
 # Every turn repeats the earlier ones in its prompt, so a short line could otherwise ask for any amount of disk.
-MAX_EPISODE_PROMPT_TOKENS = 2**27
+MAX_REPEATED_TOKENS = 2**27
 HAS_IMAGES = "multimodal input"
 
 Logprobs = tuple[Array, Array | None]  # the values, and which are unknown
@@ -34,8 +34,8 @@ class Episode:
         spans = turns(self.generated)
         if not spans:
             yield Dropped("no token is marked as generated")
-        if sum(span.start for span in spans) > MAX_EPISODE_PROMPT_TOKENS:
-            problem = f"has {len(spans):,} turns, whose prompts come to over {MAX_EPISODE_PROMPT_TOKENS:,} tokens"
+        if sum(span.start for span in spans) > MAX_REPEATED_TOKENS:
+            problem = f"has {len(spans):,} turns, whose prompts come to over {MAX_REPEATED_TOKENS:,} tokens"
             record.fail("mask", problem)
         for number, span in enumerate(spans):
             turn = name if len(spans) == 1 else f"{name}/turn{number}"

@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
+from rolltape.traces.importers.episode import MAX_REPEATED_TOKENS
 from rolltape.traces.importers.format import Dropped, Format, Imported
 from rolltape.traces.importers.http_choice import ASK_FOR_IDS, read_choice
 from rolltape.traces.importers.http_request import request_sampling, unreplayable
@@ -41,13 +43,9 @@ class HttpLog(Format):
         if not request.values.keys().isdisjoint({"input", "text_1"}) or response.text("object") == "list":
             yield Dropped("the request was neither a completion nor a chat")
             return
-        choices = response.require("choices").children("choices")
-        for position, choice in enumerate(choices):
-            index = choice.integer("index") if choice.has("index") else position
-            rollout = _rollout(name if len(choices) == 1 else f"{name}/{index}", request, response, choice, index or 0)
-            if len(choices) == 1:
-                rollout.cached_tokens = response.child("usage").child("prompt_tokens_details").integer("cached_tokens")
-            yield Imported(rollout, self._engine(response.text("model") or request.text("model")))
+        engine = self._engine(response.text("model") or request.text("model"))
+        for rollout in _rollouts(name, request, response):
+            yield Imported(rollout, engine)
 
     def _engine(self, model: str | None) -> Engine:
         if model != self._last_engine[0]:
@@ -62,24 +60,30 @@ def body(message: Record) -> Record:
     return Record(inner.values | inner.child("extra_body").values, inner.place, inner.prefix)
 
 
-def _rollout(name: str, request: Record, response: Record, choice: Record, index: int) -> Rollout:
-    prompt_number, sample_number = divmod(index, request.integer("n", low=1) or 1)
-    prompt = _prompt(request, response, choice, prompt_number)
-    sampling = request_sampling(request)
-    if "seed" in sampling:
+def _rollouts(name: str, request: Record, response: Record) -> Iterator[Rollout]:
+    choices = response.require("choices").children("choices")
+    sampling, echo = request_sampling(request), request.typed("echo", "true or false", bool)
+    cached = response.child("usage").child("prompt_tokens_details").integer("cached_tokens")
+    shared: dict[str, Any] = {"request_id": response.text("id"), "time": response.number("created")}
+    shared |= {"unreplayable": unreplayable(request), "cached_tokens": cached if len(choices) == 1 else None}
+    repeated = 0
+    for position, choice in enumerate(choices):
+        index = choice.integer("index") or 0 if choice.has("index") else position
+        prompt_number, sample_number = divmod(index, request.integer("n", low=1) or 1)
+        prompt = _prompt(request, response, choice, prompt_number)
+        if (repeated := repeated + len(prompt)) > MAX_REPEATED_TOKENS:
+            response.fail("choices", f"have prompts that come to over {MAX_REPEATED_TOKENS:,} tokens")
         # vLLM gives each of a request's n samples the next seed.
-        sampling["seed"] = min(sampling["seed"] + sample_number, 2**63 - 1)
-    return Rollout(
-        name,
-        prompt,
-        **read_choice(choice, request, len(prompt) if request.typed("echo", "true or false", bool) else 0),
-        sampling=sampling,
-        group=hashlib.sha256(prompt.tobytes()).hexdigest()[:16],
-        request_id=response.text("id"),
-        time=response.number("created"),
-        finish_reason=choice.text("finish_reason"),
-        unreplayable=unreplayable(request),
-    )
+        seed = {"seed": min(sampling["seed"] + sample_number, 2**63 - 1)} if "seed" in sampling else {}
+        yield Rollout(
+            name if len(choices) == 1 else f"{name}/{index}",
+            prompt,
+            **read_choice(choice, request, len(prompt) if echo else 0),
+            sampling=sampling | seed,
+            group=hashlib.sha256(prompt.tobytes()).hexdigest()[:16],
+            finish_reason=choice.text("finish_reason"),
+            **shared,
+        )
 
 
 def _prompt(request: Record, response: Record, choice: Record, number: int) -> Array:

@@ -25,7 +25,7 @@ def json_records(path: Path, file: BinaryIO) -> Iterator[Record]:
     """One record for a line that holds an object, and one for each object of a line that holds a list."""
     for number, line in _lines(path, file):
         place = f"{path}, line {number}"
-        value = _parse(line, place)
+        value = _BLANK if line.isspace() else _parse(line, place)
         if isinstance(value, dict):
             yield Record(value, place)
         elif isinstance(value, list):
@@ -36,7 +36,8 @@ def json_records(path: Path, file: BinaryIO) -> Iterator[Record]:
 
 def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     codec = CODECS.get(path.suffix.lower())
-    stream = io.BufferedReader(pa.CompressedInputStream(file, codec), 2**18) if codec else file
+    # The buffer is small, because the read that meets a cut gives nothing of what came before it.
+    stream = io.BufferedReader(pa.CompressedInputStream(file, codec), 4096) if codec else file
     number = 0
     try:
         while line := stream.readline(MAX_LINE_BYTES + 1):

@@ -13,6 +13,7 @@ from rolltape.traces.turns import turns
 
 # A torch tensor on any device, a numpy array or nested lists. torch is never imported.
 Tensor: TypeAlias = Any
+_PER_TOKEN = {"logprobs", "entropies", "engine_logprobs", "rewards"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,39 @@ class Logged:
     time: float
 
 
-def as_array(name: str, tensor: Tensor, dimensions: int) -> Array:
+def unpad(given: dict[str, Tensor], time: float) -> Iterator[Logged]:
+    """`given` holds TrainerLog.add's tensors, by name. Everything is copied."""
+    arrays = {name: _as_array(name, tensor) for name, tensor in given.items() if tensor is not None}
+    _check(arrays)
+    rows, width = arrays["input_ids"].shape
+    if "rewards" in arrays and arrays["rewards"].shape[1] == 1:
+        arrays["rewards"] = np.broadcast_to(arrays["rewards"], (rows, width))
+    # Where each array's first column falls in input_ids.
+    shifts = {name: width - array.shape[1] for name, array in arrays.items()}
+    generated = np.zeros((rows, width), bool)
+    generated[:, shifts["completion_mask"] :] = arrays["completion_mask"]
+    for name, shift in shifts.items():
+        if generated[:, :shift].any():
+            raise RolltapeError(f"{name} has {width - shift} columns, too few to cover completion_mask.")
+    for row, columns in _sequences(arrays):
+        token_ids = arrays["input_ids"][row, columns].astype(np.int32)
+        for span in turns(generated[row, columns]):
+            cut = {name: arrays[name][row, columns[span] - shifts[name]] for name in arrays.keys() & _PER_TOKEN}
+            rollout = Rollout("", token_ids[: span.start], token_ids[span], cut["logprobs"])
+            rollout.entropies = cut.get("entropies")
+            rollout.reward = float(cut["rewards"][-1]) if "rewards" in cut else None
+            yield Logged(rollout, cut.get("engine_logprobs"), time)
+
+
+def _sequences(arrays: dict[str, Array]) -> Iterator[tuple[int, Array]]:
+    """The row and the columns of each sequence. In a packed row, one starts wherever the position is 0."""
+    for row, mask in enumerate(arrays["attention_mask"]):
+        columns = mask.nonzero()[0]
+        starts = (arrays["position_ids"][row, columns] == 0).nonzero()[0] if "position_ids" in arrays else []
+        yield from ((row, part) for part in np.split(columns, starts) if len(part))
+
+
+def _as_array(name: str, tensor: Tensor) -> Array:
     if hasattr(tensor, "detach"):
         tensor = tensor.detach().cpu()
         # numpy has no bfloat16.
@@ -31,38 +64,11 @@ def as_array(name: str, tensor: Tensor, dimensions: int) -> Array:
         array = np.asarray(tensor)
     except ValueError as error:
         raise RolltapeError(f"{name} has rows of different lengths. Pad them.") from error
-    if array.ndim != dimensions or array.dtype.kind not in "biuf":
-        wanted = "[batch, tokens]" if dimensions == 2 else "[batch]"
-        raise RolltapeError(f"{name} must be numbers of shape {wanted}, not {array.dtype} of {list(array.shape)}.")
+    array = array[:, None] if name == "rewards" and array.ndim == 1 else array
+    if array.ndim != 2 or array.dtype.kind not in "biuf":
+        found = f"{array.dtype} of {list(array.shape)}"
+        raise RolltapeError(f"{name} must be numbers of shape [batch, tokens], not {found}.")
     return array
-
-
-def unpad(given: dict[str, Tensor], rewards: Tensor | None, time: float) -> Iterator[Logged]:
-    """`given` holds TrainerLog.add's arguments of shape [batch, tokens], by name. Everything is copied."""
-    arrays = {name: as_array(name, tensor, 2) for name, tensor in given.items() if tensor is not None}
-    _check(arrays)
-    rows, width = arrays["input_ids"].shape
-    scores = None if rewards is None else as_array("rewards", rewards, 1).astype(float).tolist()
-    if scores is not None and len(scores) != rows:
-        raise RolltapeError(f"rewards has {len(scores)} entries for {rows} rows of input_ids.")
-    # Where each array's first column falls in input_ids.
-    shifts = {name: width - array.shape[1] for name, array in arrays.items()}
-    generated = np.zeros((rows, width), bool)
-    generated[:, shifts["completion_mask"] :] = arrays["completion_mask"]
-    for name in arrays.keys() - {"input_ids", "attention_mask"}:
-        if generated[:, : shifts[name]].any():
-            raise RolltapeError(f"{name} has {width - shifts[name]} columns, too few to cover completion_mask.")
-    for row in range(rows):
-        real = arrays["attention_mask"][row].nonzero()[0]
-        token_ids = arrays["input_ids"][row, real].astype(np.int32)
-        for span in turns(generated[row, real]):
-            values = {
-                name: arrays[name][row, real[span] - shifts[name]].astype(np.float32)
-                for name in arrays.keys() & {"logprobs", "entropies", "engine_logprobs"}
-            }
-            rollout = Rollout("", token_ids[: span.start], token_ids[span], values["logprobs"])
-            rollout.entropies, rollout.reward = values.get("entropies"), scores[row] if scores else None
-            yield Logged(rollout, values.get("engine_logprobs"), time)
 
 
 def _check(arrays: dict[str, Array]) -> None:
@@ -73,7 +79,8 @@ def _check(arrays: dict[str, Array]) -> None:
     if arrays["input_ids"].dtype.kind not in "iu":
         raise RolltapeError(f"input_ids must be integers, not {arrays['input_ids'].dtype}.")
     for name, array in arrays.items():
-        if len(array) != rows or array.shape[1] > width or (name == "attention_mask" and array.shape[1] < width):
+        narrowest = width if name in ("attention_mask", "position_ids") else 0
+        if len(array) != rows or not narrowest <= array.shape[1] <= width:
             raise RolltapeError(f"{name} has shape {list(array.shape)}, which does not fit input_ids' {[rows, width]}.")
         if name.endswith("mask") and (array != array.astype(bool)).any():
             raise RolltapeError(f"{name} must hold only 0 and 1. Check the order of the arguments.")

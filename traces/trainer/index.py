@@ -57,10 +57,13 @@ class Index:
                 self._read_frames.add(frame)
         self.engine, self.finished = trace.engine, trace.finished and bool(trace.sources)
 
-    def twins(self, logged: Logged) -> list[Recorded]:
+    def twins(self, logged: Logged, taken: Container[str]) -> list[Recorded]:
         """The rollouts with the same prompt and completion."""
-        prompt, tokens = _digest(logged.rollout.prompt_token_ids), logged.rollout.token_ids
-        return self._begun_before(logged, [("whole", prompt, _digest(tokens))])
+        key = ("whole", _digest(logged.rollout.prompt_token_ids), _digest(logged.rollout.token_ids))
+        # A short answer recurs at every step. One taken rollout is enough to show that it was recorded.
+        if same := self._by_key.get(hash(key)):
+            same[1:] = [recorded for recorded in same[1:] if recorded.id not in taken]
+        return self._begun_before(logged, [key])
 
     def near(self, logged: Logged) -> list[Recorded]:
         """Those that differ only in the prompt or in a last token, faults that a comparison should get to see."""
@@ -97,7 +100,8 @@ class Index:
             oldest = self._in_order.popleft()
             self._known.remove((oldest.id, oldest.keys[0]))
             for key in oldest.keys:
-                del self._by_key[key][0]
+                if self._by_key[key] and self._by_key[key][0] is oldest:
+                    del self._by_key[key][0]
                 if not self._by_key[key]:
                     del self._by_key[key]
 

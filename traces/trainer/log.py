@@ -30,6 +30,8 @@ SETTLE_SECONDS = 2.0
 # How long a rollout may take to appear: network file systems cache for up to a minute.
 PATIENCE_SECONDS = 90.0
 CLOSING_SECONDS = 10.0
+# The thread shares the interpreter with the training loop, and rests in proportion to its work.
+_BUSY_SHARE = 0.05
 
 UNRECORDED = "no recorded rollout has the trainer's tokens"
 REPEATED = "the trainer logged them more than once"
@@ -66,6 +68,7 @@ class TrainerLog:
         completion_mask: Tensor,
         logprobs: Tensor,
         *,
+        position_ids: Tensor | None = None,
         rewards: Tensor | None = None,
         entropies: Tensor | None = None,
         engine_logprobs: Tensor | None = None,
@@ -75,6 +78,7 @@ class TrainerLog:
 
         `completion_mask` marks the tokens that the engine generated. It, `logprobs`, `entropies` and
         `engine_logprobs` line up with the *last* columns of `input_ids`, so they may leave the prompt out.
+        `position_ids` part packed sequences. `rewards` has one value a row, or is read at each completion's last token.
         `engine_logprobs` serve only to tell equal completions apart. `weight_version` is the trainer's.
         """
         if self._closing.is_set():
@@ -83,7 +87,7 @@ class TrainerLog:
             raise RolltapeError(f"weight_version must be from 0 to {2**31 - 1}, not {weight_version}.")
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
         given |= {"logprobs": logprobs, "entropies": entropies, "engine_logprobs": engine_logprobs}
-        batch = list(unpad(given, rewards, time.time()))
+        batch = list(unpad(given | {"position_ids": position_ids, "rewards": rewards}, time.time()))
         for logged in batch if weight_version is not None else []:
             logged.rollout.version_starts, logged.rollout.versions = np.array([[0], [weight_version]], np.int32)
         self._waiting.extend(batch)
@@ -107,9 +111,12 @@ class TrainerLog:
         self.close()
 
     def _run(self) -> None:
-        while not self._closing.wait(TICK_SECONDS):
-            if self._waiting:
+        took = 0.0
+        while not self._closing.wait(max(TICK_SECONDS, took / _BUSY_SHARE)):
+            started = time.thread_time()
+            if self._waiting and time.time() - self._waiting[0].time >= SETTLE_SECONDS:
                 self._pair(PATIENCE_SECONDS)
+            took = time.thread_time() - started
 
     def _pair(self, patience: float) -> None:
         batch, now = [self._waiting.popleft() for _ in range(len(self._waiting))], time.time()
@@ -133,7 +140,7 @@ class TrainerLog:
 
     def _place(self, logged: Logged, last_try: bool) -> str | None:
         """Returns "" once it is paired, why it never will be, or None to try again later."""
-        twins = self._index.twins(logged)
+        twins = self._index.twins(logged, self._claims)
         recorded = choose(logged, twins or (self._index.near(logged) if last_try else []), self._claims)
         if recorded:
             self._claims.take(recorded.id)
