@@ -127,7 +127,9 @@ class Case:
 
     def agrees(self, among: Array | bool = True) -> bool:
         among = self.usable & among
-        quiet = np.abs(self.delta[among]).sum() <= _AGREEING_LEVEL * self.floor[among].sum()
+        # A few tokens can be loud by chance.
+        limit = _AGREEING_LEVEL + 0.6 / np.sqrt(max(1, among.sum()))
+        quiet = np.abs(self.delta[among]).sum() <= limit * self.floor[among].sum()
         return bool(quiet and self.divergent[among].sum() <= np.ceil(_AGREEING_OUTLIERS * among.sum()))
 
     def farther(self, among: Array | bool = True) -> Side:

@@ -63,6 +63,8 @@ class Check:
     hypotheses: Callable[[Context], Iterable[Hypothesis]] | None = None
     # True for faults that leave tokens unfit to be scored by the reference.
     structural: bool = False
+    # True for a test that rests on comparing groups of rollouts.
+    by_subgroups: bool = False
     # Says why this test could not be run in full, if so.
     lacks: Callable[[Case], str | None] | None = None
 

@@ -41,6 +41,7 @@ def diagnose(
     if not inquiry.certain and not use_model:
         unasked = "it needs the model, which was not loaded"
     elif not inquiry.certain:
+        start.adopt_subgroups(inquiry)
         with Reference(say or (lambda text: None)) as own:
             reference = use_model if isinstance(use_model, Reference) else own
             try:

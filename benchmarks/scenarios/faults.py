@@ -96,7 +96,7 @@ def last_token(lab, engine, mild):
     planted = versus(lab, engine)
     for rollout in planted.candidate[: [ROLLOUTS, 2][mild]]:
         rollout.logprobs[-1] = 0
-        for name in ("token_ids", "logprobs", "ranks", "entropies", "top_ids", "top_logprobs") if mild else ():
+        for name in ("token_ids", "logprobs", "top_ids", "top_logprobs") if mild else ():
             setattr(rollout, name, getattr(rollout, name)[:-1])
     return planted
 
@@ -175,9 +175,9 @@ def head(lab, engine, mild):
     return engine == EXACT and versus(lab, engine, head_bits=[8, 11][mild])
 
 
-@scenario("kernels 3, 2 bits coarser than the dtype", "numerics", side="baseline")
+@scenario("kernels with 5, 6 bits of precision", "numerics", side="baseline")
 def numerics(lab, engine, mild, **applied):
-    return engine != EXACT and versus(lab, Pass(bits=engine.bits - [3, 2][mild]), **applied)
+    return engine != EXACT and versus(lab, Pass(bits=[5, 6][mild]), **applied)
 
 
 @scenario("NaN in half of 4 rollouts, in one token", "non-finite")

@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks.scenarios.prompts import prompts
 from rolltape.replayer.reference.model import load_model
-from rolltape.replayer.reference.processing import process, read_scores
+from rolltape.replayer.reference.processing import process
 from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.traces.rollout import Rollout
 
@@ -37,12 +37,13 @@ class Pass:
 
 
 def rounded(values, bits):
-    fractions, exponents = torch.frexp(values)
-    return torch.ldexp((fractions * 2**bits).round_(), exponents - bits)
+    """To nearest, with `bits` of precision."""
+    step = 1 << (24 - bits)
+    return (values.view(torch.int32) + step // 2).bitwise_and_(-step).view(torch.float32)
 
 
 def _round_output(bits, module, inputs, output):
-    return rounded(output, bits) if torch.is_tensor(output) else output
+    return rounded(output, bits) if torch.is_tensor(output) and output.is_floating_point() else output
 
 
 class Lab:
@@ -132,6 +133,10 @@ class Lab:
         for row, (logits, ids) in enumerate(zip(self.logits(batch, how), self.sampled(batch), strict=True)):
             prompt = self.prompt(row, how)
             logits = rounded(logits, head_bits) if head_bits < 24 else logits
-            fields = read_scores(process(logits, 0, prompt, ids, dict(applied)), ids, TOP_K)
-            rollouts.append(Rollout(f"r{row}", prompt, ids, cached_tokens=0, **fields))
+            logprobs = process(logits, 0, prompt, ids, dict(applied)).log_softmax(-1)
+            top_logprobs, top_ids = (values.numpy() for values in logprobs.topk(TOP_K))
+            own = logprobs[range(len(ids)), ids].numpy()
+            rollouts.append(
+                Rollout(f"r{row}", prompt, ids, own, top_ids=top_ids, top_logprobs=top_logprobs, cached_tokens=0)
+            )
         return rollouts

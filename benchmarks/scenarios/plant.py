@@ -22,7 +22,7 @@ def write(lab: Lab, planted: Planted, path: Path, half: bool, rich: bool) -> Non
         Engine(model=lab.name, dtype=lab.half if half else "float32"),
         Engine(model=lab.name, dtype="float32", config=config),
     )
-    lacking = {} if rich else dict.fromkeys(["top_ids", "top_logprobs", "ranks", "entropies"])
+    lacking = {} if rich else dict.fromkeys(["top_ids", "top_logprobs"])
     for side, engine in zip(("baseline", "candidate"), engines, strict=True):
         with TraceWriter(path / side, engine) as writer:
             for rollout in getattr(planted, side):

@@ -50,10 +50,13 @@ def _shift_start(case: Case, early: Scores, tokens: slice) -> int | None:
     ours, theirs = (np.nan_to_num(side.logprobs[tokens]).clip(-CAP, 0) for side in (early, case.other(early)))
     if len(ours) <= _LEAST_SHIFTED:
         return None
+    counted = case.usable[tokens][:-1] & case.usable[tokens][1:]
     errors = np.abs(ours - theirs)[:-1], np.abs(ours[:-1] - theirs[1:])
-    as_is, shifted = (np.cumsum((error * case.open[tokens][:-1])[::-1])[::-1] for error in errors)
+    as_is, shifted, helped = (
+        np.cumsum((each * counted)[::-1])[::-1] for each in (*errors, errors[0] > errors[1] + 0.3)
+    )
     start = int(np.argmax(as_is - shifted))
-    is_clear = len(ours) - start > _LEAST_SHIFTED and as_is[start] > 4 and shifted[start] < 0.5 * as_is[start]
+    is_clear = len(ours) - start > _LEAST_SHIFTED and helped[start] >= 5 and shifted[start] < 0.5 * as_is[start]
     return int(tokens.start + start) if is_clear else None
 
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from rolltape.analysis.floor import dtype_scale
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Finding
 from rolltape.diagnosis.result import Side
 from rolltape.diagnosis.subgroups import levels
 
-# In `Case.level`. Beyond this, even poor kernels are an unlikely story unless something is quantised.
+# The `Case.level` of bfloat16 beyond which even poor kernels are an unlikely story, unless something is quantised.
 _PLAUSIBLE = 1.0
 _QUANTISED = {"model_config.quantization": (None,), "cache_config.cache_dtype": (None, "auto")}
 
@@ -20,7 +21,10 @@ def find(case: Case) -> Finding | None:
     higher = float((case.delta[among & (case.delta != 0)] > 0).mean())
     by_rollout = list(levels(case, among).values()) or [0.0]
     is_everywhere = np.median(by_rollout) > 0.4 * case.level(among)
-    is_plausible = case.level(among) < _PLAUSIBLE or any(map(_is_quantised, case.sides))
+    coarsest = max(dtype_scale(side.engine.dtype) for side in rounding)
+    is_plausible = case.level(among) < _PLAUSIBLE * coarsest / dtype_scale("bfloat16") or any(
+        map(_is_quantised, case.sides)
+    )
     if not (is_everywhere and is_plausible and 0.3 < higher < 0.7):
         return None
     evidence = f"A mean |delta| of {case.mean(among):.3g} has no sign ({higher:.0%} positive) and is in most rollouts."
@@ -34,7 +38,8 @@ def find(case: Case) -> Finding | None:
         evidence += f" From the reference, the baseline is {baseline:.3g} away and the candidate {candidate:.3g}."
         figures |= {"baseline_distance": baseline, "candidate_distance": candidate}
     who = f"the {side}" if side in ("baseline", "candidate") else "both sides"
-    fix = f"Run {who} with dtype=float32 to confirm it; then use another build, attention back end or float16."
+    fix = f"Run {who} with dtype=float32. If the mismatch goes, try another build or attention back end; "
+    fix += "if it stays, the weights differ."
     if suspects := case.settings_like("quantization", "cache_dtype", "attention_backend", "parallel_size"):
         fix += f" These differ: {', '.join(suspects)}."
     return Finding(side, evidence, fix, case.without(among), figures)

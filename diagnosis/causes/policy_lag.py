@@ -28,4 +28,4 @@ def lacks(case: Case) -> str | None:
     return None
 
 
-CHECK = Check("policy-lag", "objective", 100, find, lacks=lacks)
+CHECK = Check("policy-lag", "objective", 100, find, by_subgroups=True, lacks=lacks)

@@ -46,7 +46,7 @@ def _penalty(case: Case) -> Finding | None:
     """A penalty only lowers repeated tokens, so every other token gains."""
     counts, in_prompt = (values[:, 0] for values in occurrences(case, case.token_ids[:, None]))
     # Large enough to have a sign, whatever the dtype.
-    moved = np.abs(case.delta) > np.maximum(0.4 * case.floor, 0.5 * case.mean())
+    moved = np.abs(case.delta) > np.maximum(0.4 * case.floor, min(0.5 * case.mean(), 0.2))
     for side, sign in zip(case.sides, (-1, 1), strict=True):
         gained = sign * case.delta > 0
         for repeated in ((counts > 0) | in_prompt, counts > 0):

@@ -73,4 +73,4 @@ def lacks(case: Case) -> str | None:
     return None
 
 
-CHECK = Check("stale-cache", "path", 60, find, lacks=lacks)
+CHECK = Check("stale-cache", "path", 60, find, by_subgroups=True, lacks=lacks)

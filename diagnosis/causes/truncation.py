@@ -17,10 +17,10 @@ _FIX = (
 
 
 def find(case: Case) -> Finding | None:
-    return next(filter(None, (_truncates(case, side) for side in case.sides)), None)
+    return next(filter(None, (test(case, side) for test in (_renormalises, _cuts_tail) for side in case.sides)), None)
 
 
-def _truncates(case: Case, side: Scores) -> Finding | None:
+def _renormalises(case: Case, side: Scores) -> Finding | None:
     """The side that truncates is higher by minus the log of the kept mass, on every token that it kept."""
     gain = case.delta if side.name == "candidate" else -case.delta
     higher, lower = np.clip(gain, 0, 1).sum(), np.clip(-gain, 0, 1).sum()
@@ -47,6 +47,19 @@ def _truncates(case: Case, side: Scores) -> Finding | None:
     figures = {"kept_mass": kept, "one_sided": one_sided}
     fix = processed_fix(at_fault) if at_fault.engine.logprobs_mode == "raw_logprobs" else _FIX
     return Finding(at_fault.name, evidence, fix, rest.without(np.isneginf(side.logprobs)), figures)
+
+
+def _cuts_tail(case: Case, side: Scores) -> Finding | None:
+    """A mask or an overflow would also hit likely tokens."""
+    cut = case.open & np.isneginf(side.logprobs) & case.other(side).valid
+    likeliest = float(np.exp(case.other(side).logprobs[cut].max(initial=-np.inf)))
+    if cut.sum() < 5 or likeliest > 0.1:
+        return None
+    evidence = (
+        f"The {side.name} gives -inf to {cut.sum():,} sampled tokens, none of which has a probability above "
+        f"{likeliest:.2g} on the other side: it cuts off the tail."
+    )
+    return Finding(side.name, evidence, _FIX, case.without(cut), {"tokens": cut.sum(), "likeliest": likeliest})
 
 
 def hypotheses(context: Context) -> Iterator[Hypothesis]:

@@ -76,7 +76,9 @@ def _mid_rollout(case: Case) -> Finding | None:
         f"({case.mean(after):.3g}), at different depths: the weights changed under them on one side."
     )
     figures = {"rollouts": len(starts), "before": case.mean(before), "after": case.mean(after)}
-    return Finding(case.farther(after), evidence, _FIX, case.without(after), figures)
+    # An update near either end of a rollout shows no onset.
+    rest = case.without(~before & (case.lag == 0))
+    return Finding(case.farther(after), evidence, _FIX, rest, figures)
 
 
 def hypotheses(context: Context) -> Iterator[Hypothesis]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from benchmarks.pairs import write_pair
 from rolltape.analysis.comparison import compare
-from rolltape.diagnosis import sample
+from rolltape.diagnosis import causes, sample
+from rolltape.diagnosis.check import all_checks
 from rolltape.diagnosis.diagnose import diagnose
 from rolltape.diagnosis.wording import describe
 from rolltape.traces.errors import RolltapeError
@@ -51,8 +53,8 @@ def test_escape_sequences_in_a_trace_stay_text(tmp_path):
 
 
 def test_a_large_pair_costs_a_few_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.pairs.BATCH_TOKENS", 8000)
-    comparison = compare(*write_pair(tmp_path, 1_000_000, mean_length=60, fault="temperature"))
+    monkeypatch.setattr("benchmarks.pairs.BATCH_TOKENS", 2000)
+    comparison = compare(*write_pair(tmp_path, 200_000, mean_length=30, fault="temperature"))
     read, chunks = Trace.read, []
     monkeypatch.setattr(Trace, "read", lambda trace, chunk: chunks.append(chunk) or read(trace, chunk))
     diagnosis = diagnose(comparison, use_model=False)
@@ -73,8 +75,8 @@ def test_rollouts_that_were_cut_off_or_are_unknown_are_no_cause(tmp_path):
         cut = {name: getattr(rollout, name)[:20] for name in ("token_ids", "logprobs", "top_ids", "top_logprobs")}
         return replace(rollout, **cut, unknown=None, finish_reason="partial")
 
-    causes = diagnose(compared(tmp_path, Toy.rollout, candidate, toys=TOYS, engines=RAW)).causes
-    assert [cause.code for cause in causes] == ["raw-vs-processed"]
+    found = diagnose(compared(tmp_path, Toy.rollout, candidate, toys=TOYS, engines=RAW)).causes
+    assert [cause.code for cause in found] == ["raw-vs-processed"]
 
 
 values = st.floats(-30, 0, width=32) | st.sampled_from([0.0, np.nan, -np.inf, np.inf, 2.0, -3e38])
@@ -99,3 +101,12 @@ def test_any_diverged_pair_gets_a_cause_and_shares_that_add_up(tmp_path_factory,
     assert bool(diagnosis.causes) == (diagnosis.verdict == "diverged")
     assert not diagnosis.causes or sum(cause.share for cause in diagnosis.causes) == pytest.approx(1)
     json.dumps(asdict(diagnosis), allow_nan=False)
+
+
+def test_the_cause_that_the_manual_adds_is_found(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
+    (tmp_path / "first_token.py").write_text(manual.split("```python")[1].split("```")[0])
+    monkeypatch.setattr(causes, "__path__", [*causes.__path__, str(tmp_path)])
+    monkeypatch.setattr("rolltape.diagnosis.diagnose.all_checks", all_checks.__wrapped__)
+    comparison = compared(tmp_path, Toy.rollout, lambda toy: toy.rollout(toy.logits + toy.noise(np.arange(64) == 0)))
+    assert [cause.code for cause in diagnose(comparison).causes] == ["first-token"]
