@@ -31,7 +31,7 @@ from rolltape.traces.summary import summarize
 from tests.formats import dumps
 
 CPU_SECONDS = 5
-ADDRESS_SPACE_BYTES = 6 * 2**30  # Arrow's allocator reserves far more than it touches
+MORE_ADDRESS_SPACE_BYTES = 6 * 2**30  # Arrow's allocator reserves far more than it touches
 RESIDENT_BYTES = 512 * 2**20
 ODD_VALUES = [None, True, 0, -1, 1.5, 2**31 - 1, 2**31, 2**64, 10**400, 1e308, float("nan"), float("-inf")]
 ODD_VALUES += ["", "x", "\ud800", "token_id:99999999999", [], [[]], [None], [[1, 2]], {}, {"x": {}}, ["x"]]
@@ -162,8 +162,13 @@ def out_of_time(*_):
     raise AssertionError("over the cap on CPU time")
 
 
+def memory(name):
+    """getrusage would count the parent process's peak too."""
+    return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024
+
+
 def main(cases, seed=0):
-    resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))
+    resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + MORE_ADDRESS_SPACE_BYTES,) * 2)
     signal.signal(signal.SIGPROF, out_of_time)
     warnings.simplefilter("error", RuntimeWarning)
     os.fsync = lambda descriptor: None
@@ -184,7 +189,7 @@ def main(cases, seed=0):
                 if not outcomes[fault := f"{type(error).__name__} at {where}"]:
                     print(f"case {number}: {fault}: {ascii(error)[:200]}", flush=True)
                 outcomes[fault] += 1
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    resident = memory("VmHWM")
     print(f"{outcomes['accepted']} accepted, {outcomes['refused']} refused, {resident >> 20} MiB at most")
     return len(outcomes) > 2 or resident > RESIDENT_BYTES
 

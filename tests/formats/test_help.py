@@ -2,7 +2,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from rolltape.cli import app
 from tests.support import cli
 
 VERBS = "demo record replay diff diagnose bisect view sql report info import export engines"
@@ -18,7 +20,7 @@ def test_help_loads_no_heavy_library():
 
 @pytest.mark.parametrize("verb", VERBS.split())
 def test_every_command_shows_an_example(verb):
-    assert f"Example: rolltape {verb}" in cli(verb, "--help").stdout
+    assert f"Example: rolltape {verb}" in CliRunner().invoke(app, [verb, "--help"]).output
 
 
 @pytest.mark.parametrize(("typed", "offered"), [("di", {"diff", "diagnose"}), ("import --te", {"--temperature"})])

@@ -53,7 +53,7 @@ def _batch_rows(path: Path) -> int:
     import duckdb  # pyarrow aborts the process when asked for damaged column metadata
 
     try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+        with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as connection:
             [(widest,)] = connection.execute(_WIDEST_ROW, [glob.escape(str(path.absolute()))]).fetchall()
     except duckdb.Error as error:
         raise ValueError(str(error).partition("\n")[0]) from error
