@@ -15,6 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from rolltape.traces.engine import Engine
+from rolltape.traces.rollout import Rollout
+from rolltape.traces.trainer.log import TrainerLog
+from rolltape.traces.writer import TraceWriter
+
 PROMPT_TOKENS = 128
 TO_PARQUET = """
 import json, sys, pyarrow as pa, pyarrow.parquet as pq
@@ -99,6 +104,24 @@ def measure(name: str, lines: Iterator[dict[str, Any]], folder: Path) -> None:
         print(f"| export {name} | | {ours} | {script} | {duckdb} |", flush=True)
 
 
+def trainer_log(folder: Path, steps: int = 10, rows: int = 512, tokens: int = 1024) -> None:
+    random = np.random.default_rng(0)
+    batches = random.integers(0, 150_000, (steps, rows, PROMPT_TOKENS + tokens))
+    logprobs = -random.exponential(1, (rows, tokens)).astype(np.float32)
+    with TraceWriter(folder, Engine()) as writer:
+        for number, ids in enumerate(batches.reshape(steps * rows, -1)):
+            writer.add(Rollout(str(number), ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:], logprobs[0]))
+    masks = np.ones_like(batches[0]), np.ones((rows, tokens), np.int64)
+    in_loop, in_all = time.thread_time(), time.process_time()
+    with TrainerLog(folder) as log:
+        for ids in batches:
+            log.add(ids, *masks, logprobs)
+        in_loop = time.thread_time() - in_loop
+    each = 1000 / steps
+    print(f"\nTrainerLog, CPU ms for a batch of {rows} × {tokens:,} tokens: {in_loop * each:.0f} in `add`,", end=" ")
+    print(f"{(time.process_time() - in_all) * each:.0f} with pairing and writing.")
+
+
 def main() -> None:
     tokens = int(float(sys.argv[1])) if len(sys.argv) > 1 else 10_000_000
     cases = {
@@ -111,6 +134,8 @@ def main() -> None:
     for name, lines in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             measure(name, lines, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        trainer_log(Path(folder))
 
 
 if __name__ == "__main__":

@@ -123,6 +123,19 @@ def test_changed_tokens_are_shown_or_counted(tmp_path, caplog):
     assert trainer_log.UNRECORDED in caplog.text
 
 
+def test_a_failed_read_of_the_recording_is_tried_again(tmp_path, monkeypatch):
+    def stale(_):
+        monkeypatch.setattr(Trace, "_open", real)
+        raise OSError(116, "Stale file handle")
+
+    write_trace(tmp_path, [make_rollout(0)])
+    real = Trace._open
+    monkeypatch.setattr(Trace, "_open", stale)
+    with TrainerLog(tmp_path) as log:
+        log.add(*padded([make_rollout(0)]))
+    assert paired(tmp_path) == ["r0"]
+
+
 def test_a_full_disk_does_not_stop_training(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -1,6 +1,7 @@
 """The tokens and logprobs in one choice of a response from vLLM's HTTP API, for completions and for chat."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from rolltape.traces.columns import Array
@@ -55,10 +56,8 @@ def _completion_columns(logprobs: Record, echoed: int) -> Record:
 
 def _token_ids(choice: Record, tokens: list[Any] | None) -> Array:
     if not choice.has("token_ids") and tokens is not None:
-        try:
+        with suppress(_TextTokenError, AttributeError):
             choice = choice.holding("token_ids", list(map(_token_id, tokens)))
-        except (_TextTokenError, AttributeError):
-            tokens = None
     if not choice.has("token_ids"):
         choice.fail("token_ids", f"is missing. {ASK_FOR_IDS}")
     return choice.integers("token_ids")

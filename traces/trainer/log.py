@@ -102,7 +102,10 @@ class TrainerLog:
         while self._waiting:
             self._pair(CLOSING_SECONDS)
             time.sleep(TICK_SECONDS if self._waiting else 0)
-        self._writer.close()
+        try:
+            self._writer.close()
+        except OSError as error:
+            _logger.warning("rolltape: %s is left unfinished: %s", self.path, error)
 
     def __enter__(self) -> Self:
         return self
@@ -119,10 +122,17 @@ class TrainerLog:
             took = time.thread_time() - started
 
     def _pair(self, patience: float) -> None:
-        batch, now = [self._waiting.popleft() for _ in range(len(self._waiting))], time.time()
-        stored, dropped, later = self._writer.stored, Counter[str](), []
+        now = time.time()
         try:
             self._index.refresh()
+        except (OSError, RolltapeError) as error:
+            # On a network file system, a journal that is replaced in mid-read goes stale.
+            if now - self._waiting[0].time <= patience:
+                return
+            _logger.warning("rolltape: %s", error)
+        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        stored, dropped, later = self._writer.stored, Counter[str](), []
+        try:
             with self._claims.exclusively():
                 for logged in batch:
                     age = float("inf") if self._index.finished and self._closing.is_set() else now - logged.time
