@@ -76,4 +76,5 @@ def _skipped(inquiry: Inquiry, unasked: str | None, has_checkpoints: bool) -> di
             skipped[check.code] = lack
         elif unasked and (check.hypotheses or check.code == "numerics"):
             skipped[check.code] = f"only the traces were tested; for the rest {unasked}"
-    return skipped
+    proven = {step.check.code for step in inquiry.found if step.certain}
+    return {code: why for code, why in skipped.items() if code not in proven}

@@ -6,6 +6,7 @@ import numpy as np
 
 from rolltape.diagnosis.case import Case
 from rolltape.traces.columns import Array
+from rolltape.traces.rollout import Rollout
 
 _LEAST_TOKENS = 8
 _RATIO = 1.8
@@ -43,6 +44,36 @@ def contrast(case: Case, suspects: Array, controls: Array) -> Contrast | None:
         return None
     tokens = suspects & np.isin(case.rows, bad)
     return Contrast(tokens, len(bad), case.mean(tokens), case.mean(controls))
+
+
+def _subgroups(case: Case) -> dict[str, Array]:
+    """Subgroups that no cause has claimed, each to be held against the other tokens."""
+    rollouts = case.baseline.rollouts
+    lengths = case.by_token([len(rollout.prompt_token_ids) + len(rollout.token_ids) for rollout in rollouts])
+    middle = np.median(lengths[case.positions == 0])
+    pairs = list(zip(rollouts, case.candidate.rollouts, strict=True))
+    return {
+        f"rollouts of more than {middle:,.0f} tokens, prompt included": lengths > middle,
+        f"rollouts of at most {middle:,.0f} tokens, prompt included": lengths <= middle,
+        "rollouts with a cached prefix": case.by_token([any(r.cached_tokens for r in pair) for pair in pairs]),
+        "preempted rollouts": case.by_token([any(map(was_preempted, pair)) for pair in pairs]),
+        "rollouts with a LoRA adapter": case.by_token([bool(rollout.lora) for rollout in rollouts]),
+    }
+
+
+def was_preempted(rollout: Rollout) -> bool:
+    return rollout.preempted_at is not None and len(rollout.preempted_at) > 0
+
+
+def concentration(case: Case) -> str:
+    """A sentence on the subgroup in which the mismatch stands out most; empty if there is none."""
+    if not case.usable.any():
+        return ""
+    found = {name: result for name, tokens in _subgroups(case).items() if (result := contrast(case, tokens, ~tokens))}
+    if not found:
+        return ""
+    name = min(found, key=lambda name: found[name].control)
+    return f" It is confined to {name}: {found[name].suspect:.3g} there, against {found[name].control:.3g}."
 
 
 def levels(case: Case, among: Array) -> dict[int, float]:

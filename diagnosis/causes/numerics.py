@@ -6,7 +6,7 @@ from rolltape.analysis.floor import dtype_scale
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Finding
 from rolltape.diagnosis.result import Side
-from rolltape.diagnosis.subgroups import levels
+from rolltape.diagnosis.subgroups import concentration, levels
 
 # The `Case.level` of bfloat16 beyond which even poor kernels are an unlikely story, unless something is quantised.
 _PLAUSIBLE = 1.0
@@ -28,6 +28,7 @@ def find(case: Case) -> Finding | None:
     if not (is_everywhere and is_plausible and 0.3 < higher < 0.7):
         return None
     evidence = f"A mean |delta| of {case.mean(among):.3g} has no sign ({higher:.0%} positive) and is in most rollouts."
+    evidence += concentration(case)
     figures = {"mean_abs_diff": case.mean(among), "positive": higher}
     side: Side = rounding[0].name if len(rounding) == 1 else "unknown"
     if case.reference is not None:

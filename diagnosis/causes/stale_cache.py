@@ -5,7 +5,7 @@ import numpy as np
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Finding
 from rolltape.diagnosis.result import Side
-from rolltape.diagnosis.subgroups import Contrast, contrast
+from rolltape.diagnosis.subgroups import Contrast, contrast, was_preempted
 from rolltape.traces.columns import Array
 
 _PREFIX_FIX = (
@@ -56,7 +56,7 @@ def _cached(case: Case, side: Scores) -> Array:
 
 
 def _keeps_kv(side: Scores, rows: Array) -> bool:
-    recomputed = [(at := side.rollouts[row].preempted_at) is not None and len(at) > 0 for row in rows]
+    recomputed = (was_preempted(side.rollouts[row]) for row in rows)
     return any(event.details.get("cached_kv_outlived") for event in side.events) and not all(recomputed)
 
 

@@ -2,6 +2,7 @@
 
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Finding
+from rolltape.diagnosis.subgroups import concentration
 
 _FIX = (
     "Run rolltape bisect between the two engines. If the weights may differ, pass the checkpoints with --weights; "
@@ -17,7 +18,7 @@ def remainder(case: Case) -> Finding:
     above = int(case.divergent.sum())
     evidence = (
         f"No known cause fits a mean |delta| of {case.mean():.3g}, "
-        f"with {above:,} of {case.usable.sum():,} sampled tokens above the noise floor."
+        f"with {above:,} of {case.usable.sum():,} sampled tokens above the noise floor.{concentration(case)}"
     )
     return Finding(case.farther(), evidence, _FIX, case.without(case.open), {"mean_abs_diff": case.mean()})
 

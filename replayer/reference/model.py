@@ -34,8 +34,8 @@ class CastHead(torch.nn.Module):  # type: ignore[misc]
 def load_model(settings: ModelSettings) -> Any:
     # Trainers run a checkpoint in its own dtype. Most CPUs are several times faster in float32.
     dtype = {"cuda": "auto", "cpu": torch.float32}[DEVICE] if settings.dtype == "auto" else _dtype(settings.dtype)
-    is_adapter = settings.checkpoint is not None and (Path(settings.checkpoint) / "adapter_config.json").is_file()
-    full = None if is_adapter else settings.checkpoint
+    adapter = settings.checkpoint if is_adapter(settings.checkpoint) else None
+    full = None if adapter else settings.checkpoint
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             full or settings.model,
@@ -45,13 +45,17 @@ def load_model(settings: ModelSettings) -> Any:
             device_map="auto" if DEVICE == "cuda" else None,
             trust_remote_code=settings.trust_remote_code,
         )
-        if is_adapter:
-            model.load_adapter(settings.checkpoint)
+        if adapter:
+            model.load_adapter(adapter)
     except (OSError, ValueError, RuntimeError) as error:
         raise _unloadable(settings.checkpoint or settings.model, error) from error
     if settings.head_dtype not in (None, "model") and _dtype(settings.head_dtype) != model.dtype:
         model.set_output_embeddings(CastHead(model.get_output_embeddings(), _dtype(settings.head_dtype)))
     return model.eval().requires_grad_(False)
+
+
+def is_adapter(checkpoint: str | None) -> bool:
+    return checkpoint is not None and (Path(checkpoint) / "adapter_config.json").is_file()
 
 
 def load_config(settings: ModelSettings) -> Any:

@@ -17,6 +17,7 @@ from rolltape.replayer.reference.forward import WINDOW
 from rolltape.replayer.reference.model import (
     DEVICE,
     dtype_name,
+    is_adapter,
     load_model,
     model_digest,
     unscorable,
@@ -47,7 +48,7 @@ def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
         )
     with ExitStack() as stack:
         results = None
-        for checkpoint, by_version in _plan(job).items():
+        for checkpoint, by_version in _plan(job, reporter).items():
             model = load_model(replace(settings, checkpoint=checkpoint))
             if job.check_identity:
                 _check_weights(job, model, checkpoint or settings.model, list(by_version))
@@ -62,11 +63,15 @@ def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
             del model, part
 
 
-def _plan(job: Job) -> dict[str | None, dict[int, list[str]]]:
+def _plan(job: Job, reporter: Reporter) -> dict[str | None, dict[int, list[str]]]:
     """The rollouts that need each checkpoint, by weight version; the earliest checkpoint comes first."""
     plan: dict[str | None, dict[int, list[str]]] = {}
     for rollout in job.rollouts():
-        for piece in pieces_of(rollout):
+        pieces = pieces_of(rollout)
+        if rollout.lora and not all(p.version in job.weights or is_adapter(_checkpoint(job, p)) for p in pieces):
+            reporter.skip(rollout.id, "its LoRA adapter is not where it was; name it with --weights")
+            continue
+        for piece in pieces:
             plan.setdefault(_checkpoint(job, piece), {}).setdefault(piece.version, []).append(rollout.id)
     return dict(sorted(plan.items(), key=lambda item: min(item[1])))
 

@@ -177,3 +177,10 @@ def test_causes_stack_and_their_shares_follow_their_sizes(tmp_path):
     raw = np.mean([np.abs(toy.rollout(temperature=1).logprobs - toy.rollout().logprobs).mean() for toy in TOYS])
     noise = np.mean([np.abs(noisy(0.16)(toy).logprobs - toy.rollout().logprobs).mean() for toy in TOYS])
     assert [cause.share for cause in found] == pytest.approx(np.array([raw, noise]) / (raw + noise), abs=0.03)
+
+
+def test_what_is_unexplained_is_still_located(tmp_path):
+    toys = [Toy(number, length=[30, 90][number % 2]) for number in range(16)]
+    [cause] = causes(tmp_path, exact, lambda toy: noisy(0.3 * (toy.number % 2 == 0))(toy), toys=toys)
+    assert cause.code == "unexplained"
+    assert "confined to rollouts of at most" in cause.evidence

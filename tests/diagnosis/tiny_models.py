@@ -1,15 +1,18 @@
 """Run in the reference's environment: scores small random models both our way and the plain way, and prints JSON."""
 
 import json
+import tempfile
 
 import numpy as np
+import peft
 import torch
 import transformers
 
 from rolltape.replayer.reference import forward
-from rolltape.replayer.reference.model import CastHead
+from rolltape.replayer.reference.model import CastHead, load_model
 from rolltape.replayer.reference.processing import process
 from rolltape.replayer.reference.scoring import score
+from rolltape.replayer.reference.settings import ModelSettings
 
 SIZE = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = SIZE | {"intermediate_size": 64, "num_key_value_heads": 2, "initializer_range": 0.3}
@@ -45,10 +48,12 @@ def plain(model, ids, first, temperature):
     }
 
 
-def largest_error(model):
+def largest_error(model, judge=None):
     temperatures = np.linspace(0.6, 1.2, len(spans())).tolist()
     scored = score(model, spans(), temperatures, 3, lambda tokens: None)
-    expected = [plain(model, *span, temperature) for span, temperature in zip(spans(), temperatures, strict=True)]
+    expected = [
+        plain(judge or model, *span, temperature) for span, temperature in zip(spans(), temperatures, strict=True)
+    ]
     return max(
         float(np.abs(ours[name] - values.numpy()).max())
         for ours, theirs in zip(scored, expected, strict=True)
@@ -87,11 +92,25 @@ def head_gaps_on_grid(float32_head):
     return float((np.abs(steps - steps.round()) < 0.01).mean())
 
 
+def adapter_error():
+    """A LoRA adapter given as a checkpoint, against the same adapter merged by peft."""
+    with tempfile.TemporaryDirectory() as folder:
+        (model := build("llama")).save_pretrained(f"{folder}/base")
+        adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, target_modules=["v_proj"]))
+        adapted.save_pretrained(f"{folder}/adapter")
+        loaded = load_model(ModelSettings(f"{folder}/base", checkpoint=f"{folder}/adapter"))
+        return largest_error(loaded.cpu(), adapted.merge_and_unload())
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     # Small, so that windows and slices of the head end in the middle of sequences.
     forward.WINDOW["cpu"], forward.HEAD_VALUES = 16, 5 * 300
     results = {name: largest_error(build(name)) for name in ARCHITECTURES}
-    results |= {"processing": processing_error(), "on_grid": [head_gaps_on_grid(False), head_gaps_on_grid(True)]}
+    results |= {
+        "adapter": adapter_error(),
+        "processing": processing_error(),
+        "on_grid": [head_gaps_on_grid(False), head_gaps_on_grid(True)],
+    }
     print(json.dumps(results))
