@@ -43,17 +43,18 @@ class Terminal:
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
         environment = os.environ | {"TERM": "xterm-256color", "COLORTERM": "truecolor"}
         command = [sys.executable, "-m", "rolltape", *arguments]
+        self.written = b""
         self.started = time.perf_counter()
         self.process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
         os.close(theirs)
 
     def until(self, text):
         """Seconds from the start until the text is on the screen."""
-        seen = b""
-        while text.encode() not in seen:
-            if not select.select([self.descriptor], [], [], 120)[0]:
+        while text.encode() not in self.written:
+            if not select.select([self.descriptor], [], [], 60)[0]:
+                self.process.kill()
                 raise TimeoutError(text)
-            seen = seen[-100:] + os.read(self.descriptor, 1 << 16)
+            self.written += os.read(self.descriptor, 1 << 16)
         return time.perf_counter() - self.started
 
     def send(self, keys):
@@ -94,8 +95,10 @@ def repaints(paths):
     cells = []
     for before, keys in KEYS.values():
         terminal.press(before, quiet=0.5)
+        cpu = terminal.cpu()
         times = [seconds * 1000 for key in keys if (seconds := terminal.press(key))]
-        cells.append(f"{median(times):.0f} / {max(times):.0f}" if times else "–")
+        cpu = (terminal.cpu() - cpu) / len(keys) * 1000
+        cells.append(f"{median(times):.0f} / {max(times):.0f} / {cpu:.0f}" if times else "–")
     terminal.close()
     return cells
 
@@ -112,7 +115,7 @@ def main(directory):
     # Round by round, so that a busy moment does not fall on one pair.
     rounds = [{name: opening(paths) for name, paths in pairs.items()} for _ in range(OPENINGS)]
     titles = ["Pair", "Verdict (s)", "First divergence (s)", "CPU by then (s)", "Cause (s)"]
-    titles += [f"Key: {name} (ms, median / worst)" for name in KEYS]
+    titles += [f"Key: {name} (ms, median / worst / CPU)" for name in KEYS]
     print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
     for name, paths in pairs.items():
         opened = [f"{median(times):.2f}" for times in zip(*(each[name] for each in rounds), strict=True)]

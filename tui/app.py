@@ -154,8 +154,8 @@ class Browser(App[RolltapeError]):
         self._tabs.redraw()
 
     def action_help(self) -> None:
-        pane = _PANES[self.current]
-        self.push_screen(Help(pane.TITLE, pane.KEYS))
+        if pane := self._panes.get(self.current):
+            self.push_screen(Help(pane.TITLE, pane.keys()))
 
     def action_switch_theme(self) -> None:
         self.theme = "light" if self.theme == "dark" else "dark"
@@ -169,8 +169,8 @@ class Browser(App[RolltapeError]):
         return [bars.tabs([pane.TITLE for pane in _PANES.values()], self.current, state, width)]
 
     def _draw_status(self, width: int) -> list[Line]:
-        keys, running = (_PANES[self.current].KEYS, self.running) if self.session else ([], [])
-        return [bars.status(keys, running, width)]
+        pane = self._panes.get(self.current)
+        return [bars.status(pane.keys(), self.running, width) if pane else bars.status([], [], width)]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for title, meaning, pane, action in COMMANDS:

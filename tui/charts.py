@@ -6,7 +6,7 @@ import numpy as np
 
 from rolltape.traces.columns import Array
 from rolltape.tui.figures import figure
-from rolltape.tui.page import Line, Span, beside, rule, spread
+from rolltape.tui.page import Line, Span, beside, joined, rule, spread
 from rolltape.tui.plots import SERIES_ROLES, Bars, Curves, Plot
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -55,7 +55,7 @@ def _bars(plot: Bars, width: int) -> list[Line]:
     eighths = np.ceil(heights / (heights.max() or 1) * (8 * _HEIGHT - 4)).astype(int)
     roles = [f"{plot.roles[edge]}_bar" for edge in edges]
     rows = [np.clip(eighths - 8 * row, 0, 8) for row in reversed(range(_HEIGHT))]
-    return [_joined([BLOCKS[level] for level in row], roles) for row in rows]
+    return [joined(map(Span, [BLOCKS[level] for level in row], roles)) for row in rows]
 
 
 def _curves(plot: Curves, width: int) -> list[Line]:
@@ -65,8 +65,8 @@ def _curves(plot: Curves, width: int) -> list[Line]:
         np.bitwise_or.at(codes, (rows // 4, columns // 2), _DOTS[rows % 4, columns % 2])
         owners[rows // 4, columns // 2] = number
     return [
-        _joined([chr(0x2800 + code) if code else " " for code in row], [SERIES_ROLES[owner] for owner in owned])
-        for row, owned in zip(codes, owners, strict=True)
+        joined(Span(chr(0x2800 + code) if code else " ", SERIES_ROLES[owner]) for code, owner in zip(*row, strict=True))
+        for row in zip(codes, owners, strict=True)
     ]
 
 
@@ -75,11 +75,6 @@ def _dots(across: Array, up: Array, width: int, height: int) -> tuple[Array, Arr
     samples = np.append(np.linspace(across[0], across[-1], width * height), across)
     rows = (1 - np.interp(samples, across, up)) * (height - 1)
     return rows.round().astype(int), (samples * (width - 1)).round().astype(int)
-
-
-def _joined(characters: list[str], roles: list[str]) -> Line:
-    runs = groupby(zip(characters, roles, strict=True), lambda cell: cell[1])
-    return [Span("".join(character for character, _ in run), role) for role, run in runs]
 
 
 def _ticks(ticks: dict[float, str], width: int) -> str:

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rolltape.traces.rollout import Rollout
 from rolltape.tui.charts import BLOCKS
 from rolltape.tui.figures import MISSING, figure, percent
-from rolltape.tui.page import Line, Span, beside, fit, spread
+from rolltape.tui.page import Line, Span, beside, fit, joined, spread
 from rolltape.tui.scene import EXCESSES, PROBABILITIES, SHADES, Scene
 
 _FACTS_WIDTH = 35
@@ -127,7 +127,7 @@ def minimap(scene: Scene, token: int, width: int) -> Line:
     line = [Span(BLOCKS[height], role) for height, role in zip(heights.tolist(), roles.tolist(), strict=True)]
     if 0 <= (position := token - scene.origin) < len(values):
         line[(2 * position + 1) * width // (2 * len(values))] = Span("┃", "heading")
-    return line
+    return joined(line)
 
 
 def legend(compared: bool) -> Line:

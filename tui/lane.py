@@ -3,13 +3,14 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from textual.dom import DOMNode
+from textual.worker import WorkType
 
 from rolltape.traces.errors import RolltapeError
 
@@ -47,7 +48,7 @@ class Lane:
     ) -> None:
         """`done` or `failed` is called on the screen's thread, unless the job is stopped first."""
         self.job = job = Job(label)
-        run: Callable[[], Coroutine[None, None, None]] = partial(self._run, job, work, done, failed or self._notify)
+        run: WorkType[None] = partial(self._run, job, work, done, failed or self._notify)
         self._owner.run_worker(run, group=self._group, exclusive=True, description=label)
 
     def stop(self) -> None:

@@ -1,6 +1,7 @@
 """Opens the browser."""
 
 import gc
+import os
 import sys
 from functools import partial
 from typing import Any
@@ -21,6 +22,8 @@ def browse(
         raise RolltapeError(
             "the browser needs a terminal. Run it in one (over SSH: ssh -t), or use rolltape diff, sql or report."
         )
+    # A key waits for the next frame, and only what changed is drawn, so frames can be short.
+    os.environ.setdefault("TEXTUAL_FPS", "240")
     # Collecting garbage among the modules' objects would slow the start, and later stall a key now and then.
     gc.disable()
     from rolltape.tui.app import Browser

@@ -1,7 +1,7 @@
 """Lines of text that are drawn by a function. Text is never parsed as markup, and redrawing needs no new layout."""
 
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import ClassVar, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -31,6 +31,11 @@ _CONSOLE = Console()
 
 def width_of(line: Line) -> int:
     return sum(cell_len(span.text) for span in line)
+
+
+def joined(spans: Iterable[Span]) -> Line:
+    """Neighbours of one role as one span, which is quicker to draw and to send."""
+    return [Span("".join(span.text for span in run), role) for role, run in groupby(spans, lambda span: span.role)]
 
 
 def fit(text: str, width: int) -> str:

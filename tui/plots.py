@@ -33,7 +33,8 @@ class Curves:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        values = np.concatenate(list(self.series.values()))
+        """Zero is always in sight, so that noise around a steady value looks steady."""
+        values = np.concatenate([[0], *self.series.values()])
         return float(np.nanmin(values)), float(np.nanmax(values))
 
     @property
@@ -44,7 +45,7 @@ class Curves:
         """A series as shares of the way across and up."""
         (low, high), values = self.bounds, self.series[name]
         known = ~np.isnan(values)
-        up = (values[known] - low) / (high - low) if high > low else np.full(known.sum(), 0.5)
+        up = (values[known] - low) / (high - low) if high > low else values[known]
         return (self.x[known] - self.x[0]) / (self.x[-1] - self.x[0]), up
 
 
@@ -62,6 +63,8 @@ def curves(versions: list[dict[str, Any]], wanted: dict[str, dict[str, str]] = _
     for title, metrics in wanted.items():
         series = {name: np.array([v.get(metric) for v in versions], float) for name, metric in metrics.items()}
         series = {name: np.where(np.isfinite(y), y, np.nan) for name, y in series.items() if np.isfinite(y).any()}
+        if len(series) == 2 and np.array_equal(series["baseline"], series["candidate"], equal_nan=True):
+            series = {"": series["baseline"]}
         if series:
             plots.append(Curves(title, x, series))
     return plots

@@ -1,10 +1,16 @@
 """SQL over the session's views, which a job's lane can interrupt."""
 
+import re
+from typing import TYPE_CHECKING
+
 import pyarrow as pa
 
 from rolltape.traces.errors import RolltapeError
 from rolltape.tui.lane import Job
 from rolltape.tui.session import Session
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyRelation
 
 # `differs` is NULL where only one side states the setting.
 SETTINGS = """
@@ -24,8 +30,16 @@ def fetch(session: Session, query: str, job: Job | None = None, most: int | None
         job.interrupt = connection.interrupt
         try:
             result = connection.sql(query)
-            return pa.table({} if result is None else result if most is None else result.limit(most))
+            if result is None:
+                return pa.table({})
+            return pa.table(_plain(result if most is None else result.limit(most)))
         except (duckdb.Error, OSError) as error:
             raise RolltapeError(str(error)) from error
         finally:
             job.interrupt = lambda: None
+
+
+def _plain(result: "DuckDBPyRelation") -> "DuckDBPyRelation":
+    """Python's dates and times cannot hold all of DuckDB's, so a result that has any is written out as text."""
+    timed = any(re.search("DATE|TIME|INTERVAL", str(kind)) for kind in result.types)
+    return result.project("COLUMNS(*)::VARCHAR") if timed else result

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from rolltape.tui.page import Line, Span, fit, rule, width_of
+from rolltape.tui.page import Line, Span, fit, joined, rule, width_of
 from rolltape.tui.scene import Scene
 
 Characters = tuple[int, int]
@@ -99,4 +99,4 @@ class Sheet:
             beside = fit(scene.branch.text[slice(*self._branch[number])], self._half)
             line += [Span(" " * (self._half - width_of(line)) + " │ ", "rule"), Span(beside)]
         position = runs[0][1].start - scene.origin if runs else -1
-        return [Span(f"{position if position >= 0 else '':>{self.gutter - 2}}  ", "muted"), *line]
+        return [Span(f"{position if position >= 0 else '':>{self.gutter - 2}}  ", "muted"), *joined(line)]

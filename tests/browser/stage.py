@@ -86,7 +86,7 @@ def write_pair(folder):
     ]
     baseline[2] = dataclasses.replace(baseline[2], cached_tokens=3, version_starts=[0, 10], versions=[1, 2])
     baseline[3] = rollout("r3", "Whales 日本語 sing.", version_starts=[0], versions=[1], reward=0.0)
-    faults = {2: {ONSET: -3.0, 9: 0.25, 14: -0.25}, 4: {12: 0.125}}
+    faults = {2: {ONSET: -3.0, 10: 0.25, 14: -0.25}, 4: {12: 0.125}}
     candidate = [shifted(each, faults.get(n, {0: 0.0})) for n, each in enumerate(baseline)]
     events = [Event(10.0, "pause", 0, {"mode": "keep"}), Event(12.5, "weights", 1, {"running": 2})]
     return (
@@ -151,7 +151,10 @@ class User:
         return text.scene.id, text.cursor - text.scene.origin
 
     def style_of(self, text):
-        return next(segment.style for strip in self.strips for segment in strip if segment.text == text)
+        """The style where the text first starts."""
+        strip = next(strip for strip in self.strips if text in strip.text)
+        start = strip.text.index(text)
+        return next(iter(strip.crop(start, start + 1))).style
 
     async def click(self, text, times=1):
         y, line = next((y, line) for y, line in enumerate(self.screen.splitlines()) if text in line)

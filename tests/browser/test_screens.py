@@ -74,10 +74,15 @@ async def test_settings_put_differences_first_above_the_events(pair, vocabulary)
 async def test_sql_jumps_to_a_token_reports_errors_and_can_be_cancelled(pair, vocabulary):
     async with browsing(*pair, vocabulary) as user:
         await user.press("5", "enter", "j", "enter")
-        assert user.place in [(WORST, 9), (WORST, 14)]
+        assert user.place in [(WORST, 10), (WORST, 14)]
         await user.press("5", "i")
         await user.submit("SELEC 1")
         assert "syntax error" in user.screen
+        await user.submit("SELECT 'r4' AS id, 3 AS position, 'infinity'::DATE")
+        assert "infinity" in user.screen
+        await user.press("enter")
+        assert user.place == ("r4", 3)
+        await user.press("5", "i")
         user.app.focused.text = "SELECT sum(hash(range)) FROM range(10_000_000_000_000)"
         user.app.simulate_key("enter")
         await user.until("Querying")
@@ -110,7 +115,10 @@ async def test_one_trace_without_a_tokenizer_shows_ids_by_logprob(pair):
         await user.press("3")
         assert "--tokenizer" in user.screen and "-0.5000" in user.screen and "delta" not in user.screen
         # The fourth token has a probability of 29%, and the fifth of 22%.
-        likely, unlikely = (user.style_of(f"{encode(word)[0]} ").bgcolor.triplet for word in (" wide", " and"))
+        likely, unlikely = (
+            user.style_of(f"{encode(word)[0]} {encode(after)[0]}").bgcolor.triplet
+            for word, after in ((" wide", " and"), (" and", " the"))
+        )
         assert unlikely.red > likely.red
         await user.press("4")
         assert "z.caching" in user.screen

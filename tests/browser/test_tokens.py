@@ -20,7 +20,7 @@ async def test_the_cursor_opens_on_the_first_divergence_and_steps_on(pair, vocab
             assert shown in user.screen
         assert "weights change at token 10 · weight version 2" in user.screen
         assert "cached prefix" in user.screen
-        steps = [("n", 9), ("n", 14), ("n", 14), ("N", 9), ("l", 10), ("left", 9), ("f", ONSET)]
+        steps = [("n", 10), ("n", 14), ("n", 14), ("N", 10), ("l", 11), ("left", 10), ("f", ONSET)]
         for key, position in [*steps, ("G", len(encode(STORY)) - 1), ("g", -7)]:
             await user.press(key)
             assert user.place == (WORST, position), key
@@ -40,9 +40,7 @@ async def test_higher_is_blue_and_lower_is_orange_in_both_themes(pair, vocabular
         await user.press("3")
         backgrounds = []
         for _ in range(2):
-            lower, within = (user.style_of(text).bgcolor.triplet for text in (",", " wide"))
-            # The prompt has a full stop too.
-            higher = [s.style for strip in user.strips for s in strip if s.text == "."][1].bgcolor.triplet
+            higher, lower, within = (user.style_of(text).bgcolor.triplet for text in (" Whales", ", and", " wide"))
             assert higher.blue > higher.red and lower.red > lower.blue and within not in (higher, lower)
             backgrounds.append(sum(within))
             await user.press("t")
@@ -56,7 +54,7 @@ async def test_no_color_marks_tokens_without_colour(pair, vocabulary, monkeypatc
         await user.press("3")
         styles = [segment.style for strip in user.strips for segment in strip if segment.style]
         assert {colour.name for style in styles for colour in (style.color, style.bgcolor) if colour} == {"default"}
-        assert user.style_of(",").underline and not user.style_of(" wide").underline
+        assert user.style_of(", and").underline and not user.style_of(" wide").underline
         assert any(style.reverse for style in styles) and "▲ first divergence" in user.screen
 
 

@@ -31,6 +31,7 @@ def badge(verdict: str) -> Span:
 class OverviewPane(Pane):
     TITLE = "Overview"
     KEYS: ClassVar[Keys] = [("enter", "first divergence"), ("c", "a cause's token"), ("j k", "scroll"), ("y", "copy")]
+    ALONE: ClassVar[dict[str, str | None]] = {"enter": "first rollout", "c": None}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open_first"),
         Binding("c", "next_cause"),

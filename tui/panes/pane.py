@@ -25,11 +25,17 @@ class Pane(Vertical):
     TITLE: ClassVar[str]
     # For the help, most useful first. The status bar shows as many as fit.
     KEYS: ClassVar[Keys]
+    # What some of those mean in one trace alone; None where they mean nothing.
+    ALONE: ClassVar[dict[str, str | None]] = {}
 
     def __init__(self, session: Session, running: list[Job]) -> None:
         super().__init__(id=self.TITLE.lower())
         self.session = session
         self.lane = Lane(self, running)
+
+    def keys(self) -> Keys:
+        meanings = dict(self.KEYS) | ({} if self.session.comparison else self.ALONE)
+        return [(key, meaning) for key, meaning in meanings.items() if meaning]
 
     def first_focus(self) -> Widget:
         return next(widget for widget in self.query("*") if widget.can_focus and widget.display)

@@ -114,8 +114,8 @@ class SqlPane(Pane):
             self.action_edit()
 
     def on_table_chosen(self, event: Table.Chosen) -> None:
-        id, position = event.row.get("id"), event.row.get("position")
+        id, position = event.row.get("id"), event.row.get("position", "")
         if id is None:
             self._say("Select id, and position if you like, to open a row's token.", "accent")
         else:
-            self.post_message(Jump(str(id), position if isinstance(position, int) else None))
+            self.post_message(Jump(str(id), int(position) if str(position).isdecimal() else None))

@@ -26,6 +26,7 @@ class TokensPane(Pane):
         ("y", "copy token"),
         ("Y", "copy text"),
     ]
+    ALONE: ClassVar[dict[str, str | None]] = {"n N": "unlikely token", "f": None}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("right_square_bracket,J", "app.step(1)"),
         Binding("left_square_bracket,K", "app.step(-1)"),
