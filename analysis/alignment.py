@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.analysis.floor import FLOAT32_SCALE, divisor
+from rolltape.analysis.floor import divisor
 from rolltape.analysis.ragged import first_in, heads
 from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.schema import PARTIAL
@@ -19,7 +19,7 @@ _CUT_OFF = pa.array([PARTIAL, "abort", "error"])
 class Rules:
     free: bool = False  # the candidate chose its own tokens
     epsilon: float = 0.2
-    floor_factor: float = 1.0  # from a control trace
+    control_scale: float | None = None  # of the floor, in place of the engines' own
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _first_mismatch(baseline: pa.Array, candidate: pa.Array, shared: Array) -> A
 def _scale(side: pa.RecordBatch, other: pa.RecordBatch, rules: Rules) -> Array:
     own = side["divisor"].to_numpy()
     known = np.where(np.isnan(own), divisor(other["temperature"].to_numpy(), None), own)
-    scale: Array = np.maximum(side["rounding"].to_numpy() * rules.floor_factor, FLOAT32_SCALE) / known
+    scale: Array = (rules.control_scale or side["rounding"].to_numpy()) / known
     return scale
 
 

@@ -2,13 +2,12 @@
 
 from dataclasses import asdict, dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltape.analysis.alignment import Rules
 from rolltape.analysis.cache import Result, cached
-from rolltape.analysis.floor import HEALTHY_NOISE
+from rolltape.analysis.control import control_scale
 from rolltape.analysis.listing import Listing, TraceLike, numbered, opened
 from rolltape.analysis.scanning import Progress, scan
 from rolltape.analysis.side import sides_of
@@ -20,7 +19,6 @@ from rolltape.traces.reader import Trace
 
 # Percentiles and the series by position come from about this many tokens: all, in a smaller pair.
 SAMPLED_TOKENS = 500_000
-_CONTROL_ROLLOUTS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +57,7 @@ def compare(
     traces = [opened(baseline), opened(candidate)]
     rules = Rules(free or any(trace.replay.get("mode") == "free" for trace in traces), epsilon)
     if control is not None:
-        rules = replace(rules, floor_factor=_floor_factor(compare(traces[0], control, progress=progress), traces[1]))
+        rules = replace(rules, control_scale=control_scale(compare(traces[0], control, free=free, progress=progress)))
     rollouts, summary = cached(traces, asdict(rules), lambda: _compute(traces[0], traces[1], rules, progress))
     return Comparison(traces[0], traces[1], rollouts, rules, Summary.from_json(summary))
 
@@ -88,12 +86,3 @@ def _refuse_duplicates(rollouts: pa.Table, baseline: Trace, candidate: Trace) ->
             f"{trace.location} has several rollouts with the id {twice.as_py()!r}, so they cannot be paired. "
             "Export it, give each rollout its own id, and import it again."
         )
-
-
-def _floor_factor(control: Comparison, candidate: Trace) -> float:
-    """How much noisier the control is than the healthy pairs that the built-in floor was fitted to."""
-    scored = np.flatnonzero(control.rollouts["noise"].is_valid().to_numpy())
-    rows = scored[:: -(-len(scored) // _CONTROL_ROLLOUTS)].tolist()
-    floors = np.concatenate([np.abs(pair.delta) / pair.floor for pair in control.pairs(rows)])
-    floors = floors[np.isfinite(floors)]
-    return float(np.minimum(floors, np.quantile(floors, 0.999)).mean() / HEALTHY_NOISE)

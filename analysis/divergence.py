@@ -1,7 +1,7 @@
 """Which tokens are divergences, and how severe each rollout's worst is.
 
-Rounding passes the floor now and then, so a long rollout always has a token above it. A token is a divergence
-when it is far above the floor (a spike), or above it and followed by more (a run).
+Rounding passes the floor now and then, so a long rollout always has a token above it. A token is a divergence when
+it is far above the floor (a spike), above it and followed by more (a run), or above it in a rollout that leans one way.
 """
 
 from dataclasses import dataclass
@@ -9,47 +9,64 @@ from dataclasses import dataclass
 import numpy as np
 
 from rolltape.analysis.alignment import Aligned
-from rolltape.analysis.deltas import Deltas, edges_of
-from rolltape.analysis.ragged import counts_in, reduce_rows, rows_of
-from rolltape.traces.columns import Array, offsets_of
+from rolltape.analysis.deltas import Deltas, edge_jumps
+from rolltape.analysis.ragged import reduce_rows, rows_of
+from rolltape.traces.columns import Array
 
-# All in floors. A spike's limit grows by _SPIKE_GROWTH, and a run's by _RUN_GROWTH, as a rollout doubles in length.
+# Heights are |delta| over the floor. Only tokens above _MARK are looked at, and each counts for at most _CAP.
+_MARK, _CAP = 0.5, 2.0
+# A limit, and what is added to it each time a rollout doubles in length.
 _SPIKE, _SPIKE_GROWTH = 2.0, 0.2
 _RUN, _RUN_GROWTH = 3.0, 0.4
 _USUAL_LENGTH = 128
-# A run gains each token that is above _MARK, up to _CAP, and loses _DECAY with every token.
-_MARK, _CAP, _DECAY = 0.5, 2.0, 0.12
-# A run opens with a token above the floor that has this much more in the next _NEAR tokens.
-_NEAR, _SUPPORT = 4, 0.5
+# A run gains each mark and loses _DECAY with every token. It opens with a token above the floor that has another
+# mark in the next _NEAR tokens, and is not dwarfed by them: that would be noise just before the fault.
+_DECAY, _NEAR, _DWARFED = 0.12, 4, 5.0
+# The limit on a rollout's signed marks per token is _LEAN + _LEAN_ERROR / sqrt(tokens).
+_LEAN, _LEAN_ERROR = 0.08, 0.9
 
 
 @dataclass(frozen=True)
 class Divergences:
     tokens: Array  # sorted flat indices
-    severity: Array  # [rollouts]; 1 or more where a rollout has a divergence
+    # [rollouts]; the worst of each kind over its limit, so 1 or more where a rollout has a divergence.
+    spike: Array
+    sustained: Array
 
 
 def find_divergences(aligned: Aligned, deltas: Deltas, floors: Array) -> Divergences:
-    """`floors` is each token's |delta| over its floor."""
+    """`floors` is each token's height."""
     marks = np.flatnonzero(floors > _MARK)
-    rows, heights = rows_of(marks, aligned.offsets), floors[marks]
+    bounds, rows, heights = np.searchsorted(marks, aligned.offsets), rows_of(marks, aligned.offsets), floors[marks]
     doublings = np.log2(np.maximum(aligned.lengths / _USUAL_LENGTH, 1))
-    # When another token crosses the edge of the kept set, renormalising moves this one by up to that token's share.
-    jump = np.log1p(edges_of(aligned).min(axis=0))
-    spikes = (heights - jump[rows] / deltas.floor[marks]) / (_SPIKE + _SPIKE_GROWTH * doublings)[rows]
-    runs = _runs(marks, rows, heights) / (_RUN + _RUN_GROWTH * doublings)[rows]
-    scores = np.maximum(spikes, runs)
-    severity = reduce_rows(np.maximum, scores, offsets_of(counts_in(marks, aligned.offsets)))
-    return Divergences(marks[scores >= 1], severity)
+    unexcused = heights - edge_jumps(aligned)[rows] / deltas.floor[marks]
+    spikes = unexcused / (_SPIKE + _SPIKE_GROWTH * doublings)[rows]
+    runs = _runs(marks, rows, unexcused) / (_RUN + _RUN_GROWTH * doublings)[rows]
+    spike = reduce_rows(np.maximum, spikes, bounds)
+    severity = np.maximum(spike, reduce_rows(np.maximum, runs, bounds))
+
+    # A last resort, since it says little about where a fault begins: tokens that the next one seconds.
+    signs = np.sign(deltas.delta[marks])
+    leans = reduce_rows(np.add, signs * np.minimum(heights, _CAP), bounds)
+    leans /= np.maximum(_LEAN * aligned.lengths + _LEAN_ERROR * np.sqrt(aligned.lengths), _RUN + _CAP)
+    leaning = (signs * leans[rows] >= 1) & (severity < 1)[rows] & (heights > 1)
+    leaning[:-1] &= (np.diff(marks) == 1) & (np.diff(rows) == 0) & (signs[1:] == signs[:-1])
+    leaning[-1:] = False
+    sustained = np.where(leaning, np.abs(leans)[rows], runs)
+    return Divergences(marks[np.maximum(spikes, sustained) >= 1], spike, reduce_rows(np.maximum, sustained, bounds))
 
 
 def _runs(marks: Array, rows: Array, heights: Array) -> Array:
     """The height of the best run that opens at each mark; 0 where none can."""
-    gains = np.minimum(heights, _CAP)
+    gains = np.where(heights > _MARK, np.minimum(heights, _CAP), 0)
     gained = np.cumsum(gains, dtype=np.float64)
     # Rollouts are set so far apart that no run reaches from one into the next.
     places = marks + rows * (_CAP / _DECAY * len(marks) + _NEAR)
     level = gained - _DECAY * places
     best = np.maximum.accumulate(level[::-1])[::-1] - level + gains
-    support = gained[np.searchsorted(places, places + _NEAR, side="right") - 1] - gained
-    return np.where((heights > 1) & (support >= _SUPPORT), best, 0)
+    following = np.zeros(len(marks))
+    for step in range(1, _NEAR + 1):
+        near = places[step:] - places[:-step] <= _NEAR
+        np.maximum(following[:-step], np.where(near, heights[step:], 0), out=following[:-step])
+    dwarfed = (heights < _CAP) & (following > _DWARFED * heights)
+    return np.where((heights > 1) & (following > _MARK) & ~dwarfed, best, 0)

@@ -12,7 +12,7 @@ from rolltape.traces.columns import Array
 
 # Nats, at temperature 1, for an unlikely token.
 FLOAT32_SCALE = 1e-3
-_BFLOAT16_SCALE = 0.4
+BFLOAT16_SCALE = 0.4
 _SCALES = {"float64": FLOAT32_SCALE, "float32": FLOAT32_SCALE, "float16": 0.06}
 _ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16"}
 # The share of the scale that is left for a certain token.
@@ -27,7 +27,7 @@ _LOWEST_TEMPERATURE = 0.01
 def dtype_scale(dtype: str | None) -> float:
     """An unknown dtype is taken as bfloat16."""
     name = str(dtype).lower().removeprefix("torch.")
-    return _SCALES.get(_ALIASES.get(name, name), _BFLOAT16_SCALE)
+    return _SCALES.get(_ALIASES.get(name, name), BFLOAT16_SCALE)
 
 
 def divisor(temperature: Array | float, logprobs_mode: str | None) -> Array:

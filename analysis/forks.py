@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltape.analysis.alignment import Aligned
-from rolltape.analysis.deltas import edges_of
+from rolltape.analysis.deltas import edge_jumps
 from rolltape.analysis.floor import GREEDY_BELOW, floor_at, lower_probability
 from rolltape.analysis.ragged import unpack
 from rolltape.traces.columns import Array
@@ -21,7 +21,7 @@ def fork_severity(aligned: Aligned) -> Array:
         return severity
     (ids, logprobs), (other_ids, other_logprobs) = (_known(side, rows, aligned.lengths[rows]) for side in aligned.sides)
     greedy = np.all([side["temperature"].to_numpy()[rows] < GREEDY_BELOW for side in aligned.sides], axis=0)
-    jump = np.log1p(edges_of(aligned).min(axis=0))[rows, None]
+    jump = edge_jumps(aligned)[rows, None]
     for own, other in [((ids, logprobs), (other_ids, other_logprobs)), ((other_ids, other_logprobs), (ids, logprobs))]:
         at_most, exact = _under_other(own[0], *other, greedy)
         with np.errstate(invalid="ignore"):

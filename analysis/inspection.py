@@ -23,7 +23,9 @@ class Inspection:
     floors: Array  # [tokens]; |delta| / floor
     divergent: Array  # sorted flat indices
     first_divergence: Array  # [rollouts]; -1 for none
-    severity: Array  # [rollouts]
+    # [rollouts]; the severity of what one token shows, and of what many do. 1 or more is a divergence.
+    isolated: Array
+    sustained: Array
     # By finding code, in order of importance: [rollouts] how many tokens it concerns, and the position of the first.
     findings: dict[str, tuple[Array, Array]]
 
@@ -58,5 +60,5 @@ def inspect(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -
     first = np.where((first < 0) & (ends_apart | (shift >= 1)), aligned.lengths, first)
     first[aligned.prompt_differs] = 0
     certain = aligned.prompt_differs | ends_apart | (findings["non-finite"][0] > 0)
-    severity = np.where(certain, CERTAIN, np.minimum(np.maximum(found.severity, shift), CERTAIN))
-    return Inspection(aligned, deltas, floors, divergent, first, severity, findings)
+    isolated = np.where(certain, CERTAIN, np.clip(np.maximum(found.spike, shift), 0, CERTAIN))
+    return Inspection(aligned, deltas, floors, divergent, first, isolated, found.sustained, findings)

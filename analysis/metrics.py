@@ -86,7 +86,7 @@ def _bounds(cells: dict[str, Array]) -> dict[str, list[list[float]]]:
     """95% intervals by the Bayesian bootstrap, whose weights are never 0, so that small groups need no special case."""
     weights = np.random.default_rng(0).exponential(size=(BUCKETS, _RESAMPLES))
     tail = _RESAMPLES // 40
-    bounds = defaultdict(list)
+    bounds: dict[str, list[list[float]]] = defaultdict(list)
     for start in range(0, len(cells["tokens"]), _GROUPS_AT_ONCE):
         with np.errstate(invalid="ignore", over="ignore"):
             # Not `@`: BLAS would start a pool of threads for these small products.

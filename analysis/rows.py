@@ -66,11 +66,13 @@ def paired_rows(seen: Inspection, spans: Spans, totals: dict[str, Array]) -> pa.
             "first_divergence": masked(seen.first_divergence, seen.first_divergence < 0),
             "divergent_tokens": counts_in(seen.divergent, aligned.offsets),
             # Below 1, noise breaks the ties between rollouts that have no token near the floor.
-            "severity": np.maximum(seen.severity, totals["spread"] / np.maximum(totals["tokens"], 1) / 2),
+            "severity": np.max(
+                [seen.isolated, seen.sustained, totals["spread"] / np.maximum(totals["tokens"], 1) / 2], axis=0
+            ),
             "max_abs_diff": masked(totals["largest"], unscored),
             "prompt_differs": aligned.prompt_differs,
             "token_mismatch": masked(aligned.lengths, ~aligned.tokens_differ),
-            "finding": pa.array(list(seen.findings)).take(masked(present.argmax(axis=0), ~present.any(axis=0))),
+            "finding": pa.array(list(seen.findings)).take(masked(present.argmax(axis=0), present.sum(axis=0) == 0)),
         }
     )
 

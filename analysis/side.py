@@ -91,4 +91,4 @@ def _likeliest_ids(batch: pa.RecordBatch, lengths: Array) -> pa.LargeBinaryArray
 
 def sides_of(baseline: Trace, candidate: Trace | None, free: bool) -> tuple[Side, Side | None]:
     """Only a free comparison looks at whole top-k lists: at the forks."""
-    return Side(baseline, candidate, free), candidate and Side(candidate, baseline, free)
+    return Side(baseline, candidate, free), Side(candidate, baseline, free) if candidate else None

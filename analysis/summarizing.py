@@ -32,7 +32,7 @@ def summarize(tally: Tally, rollouts: pa.Table, rules: Rules, expected: set[str]
         raise RolltapeError(f"no token has a finite logprob on both sides, so there is nothing to compare. {seen}")
     largest = max(tally.largest.values())
     findings = systematic_findings(tested, cells, sorted(tally.largest)) + findings
-    verdict, reasons, findings = decide(rollouts["severity"].drop_null().to_numpy(), tested, findings, largest)
+    verdict, reasons, findings = decide(tested, findings, largest)
     overall = {name: sums.sum(axis=0, keepdims=True) for name, sums in cells.items()}
     [(metrics, intervals)] = metrics_of(overall, [largest], [np.abs(sample["delta"])])
     return Summary(
@@ -47,7 +47,7 @@ def summarize(tally: Tally, rollouts: pa.Table, rules: Rules, expected: set[str]
         metrics=metrics,
         intervals=intervals,
         epsilon=rules.epsilon,
-        floor_factor=rules.floor_factor,
+        control_scale=rules.control_scale,
         by_weight_version=_by_weight_version(cells, tally.largest, sample),
         by_position=by_position(sample, rollouts["tokens"].to_numpy()),
         histogram=histogram(tally.octaves),

@@ -31,7 +31,7 @@ class Summary:
     metrics: dict[str, float]
     intervals: dict[str, list[float]]
     epsilon: float
-    floor_factor: float  # what a control trace scaled the built-in floor by
+    control_scale: float | None  # the scale of the noise floor, if a control trace set it
     by_weight_version: list[dict[str, Any]]  # weight_version, rollouts, tokens, metrics, intervals
     by_position: list[dict[str, Any]]  # start, end, tokens, mean_delta, mean_abs_diff
     histogram: dict[str, list[float]]  # edges, counts
@@ -42,4 +42,5 @@ class Summary:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        return cls(**values | {"findings": [Finding(**finding) for finding in values["findings"]]})
+        values = values | {"findings": [Finding(**finding) for finding in values["findings"]]}
+        return cls(**values)

@@ -12,7 +12,7 @@ from rolltape.analysis.tally import BUCKETS
 from rolltape.traces.columns import Array
 
 # The most that rounding gives as a mean over many tokens, in floors.
-_LIMITS = {"shift": 0.03, "tilt": 0.03, "spread": 0.22}
+_LIMITS = {"shift": 0.04, "tilt": 0.04, "spread": 0.22}
 _MESSAGES = {
     "shift": ("bias", "The candidate's logprobs are systematically {}", "higher", "lower"),
     "tilt": ("bias", "The candidate's distributions are systematically {}", "sharper", "flatter"),

@@ -35,7 +35,7 @@ class Sighting:
 class Measured:
     rows: pa.RecordBatch
     sightings: dict[str, Sighting]
-    # Per rollout, for the tests of bias and spread.
+    # Per rollout, for the tests behind the verdict.
     tested: dict[str, Array] = field(default_factory=dict)
     versions: Array = field(default_factory=lambda: np.empty(0, np.int32))
     cells: dict[str, Array] = field(default_factory=dict)  # sums, [versions, BUCKETS]
@@ -67,6 +67,7 @@ def measure(matched: Matched, rules: Rules, stride: int) -> Measured:
     largest = np.zeros(len(versions))
     np.maximum.at(largest, version_of, span_largest)
     tested = {name: totals[name] for name in ("tokens", "spread", "shift", "tilt", "edge_flips")}
+    tested |= {"isolated": seen.isolated, "sustained": seen.sustained}
     tested |= {"scale": seen.aligned.scale, "temperature": matched.baseline["temperature"].to_numpy()}
     tested["cached"] = np.any(
         [side["cached_tokens"].fill_null(0).to_numpy() > 0 for side in seen.aligned.sides], axis=0

@@ -19,10 +19,10 @@ def describe(summary: Summary) -> str:
     for finding in summary.findings:
         example = f" See {_place(finding.rollout, finding.position)}." if finding.rollout else ""
         lines.append(f"  {finding.code}: {finding.message}{example}")
-    if summary.worst and summary.verdict == "diverged":
+    if summary.worst:
         lines.append(f"  First divergence of the worst rollout: {_place(*summary.worst.values())}.")
-    if summary.floor_factor != 1:
-        lines.append(f"  The control trace scales the noise floor by {summary.floor_factor:.3g}.")
+    if summary.control_scale:
+        lines.append(f"  The control trace sets the noise floor's scale to {summary.control_scale:.3g} nats.")
     return "\n".join([*lines, "", *_metric_lines(summary), *_version_lines(summary)])
 
 

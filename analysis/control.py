@@ -1,0 +1,34 @@
+"""A noise floor from a control trace: a replay of the baseline that the user trusts."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rolltape.analysis.alignment import align
+from rolltape.analysis.deltas import deltas_of, edge_jumps
+from rolltape.analysis.floor import FLOAT32_SCALE, HEALTHY_NOISE
+from rolltape.analysis.listing import Listing
+from rolltape.traces.errors import RolltapeError
+
+_ROLLOUTS, _TOKENS = 2000, 300_000
+# In the pairs that the built-in floor was fitted to, one token in a thousand is above this share of the floor.
+_QUANTILE, _HEALTHY_TAIL = 0.999, 0.65
+
+
+def control_scale(control: Listing) -> float:
+    """The scale at which the control looks like those pairs, both in its mean and in its tail."""
+    scored = np.flatnonzero(control.rollouts["noise"].is_valid().to_numpy())
+    if not len(scored):
+        raise RolltapeError("the control trace has no finite logprobs. Give a replay of the baseline that you trust.")
+    tokens = control.rollouts["tokens"].to_numpy().sum()
+    rows = scored[:: max(len(scored) // _ROLLOUTS, tokens // _TOKENS, 1)].tolist()
+    heights, unexcused = [], []
+    for matched in control.matched(rows):
+        aligned = align(matched.baseline, matched.candidate, replace(control.rules, control_scale=1.0))
+        deltas = deltas_of(aligned)
+        heights.append(deltas.size / deltas.floor)
+        unexcused.append((deltas.size - edge_jumps(aligned)) / deltas.floor)
+    every = np.concatenate(heights)
+    mean = np.minimum(every, np.quantile(every, 0.97)).mean()
+    tail = np.quantile(np.concatenate(unexcused), _QUANTILE)
+    return float(max(mean / HEALTHY_NOISE, tail / _HEALTHY_TAIL, FLOAT32_SCALE))
