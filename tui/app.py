@@ -1,5 +1,6 @@
 """The browser: opens the session, switches between screens, and keeps them on the same rollout."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -64,6 +65,7 @@ class Browser(App[RolltapeError]):
         self._sessions = Lane(self, self.running)
         self._following = True
         self._panes: dict[str, Pane] = {}
+        self._mounting = asyncio.Lock()
         self._waiting = Page(lambda width: bars.waiting(self.running, width), "waiting")
         self._body = Container(self._waiting, id="panes")
         self._tabs = Page(self._draw_tabs, "tabs", ground="panel")
@@ -92,10 +94,11 @@ class Browser(App[RolltapeError]):
     async def _pane(self, name: str) -> Pane:
         """Panes are made on first use."""
         assert self.session
-        if name not in self._panes:
-            self._panes[name] = _PANES[name](self.session, self.running)
-            self._panes[name].display = False
-            await self._body.mount(self._panes[name])
+        async with self._mounting:
+            if name not in self._panes:
+                self._panes[name] = _PANES[name](self.session, self.running)
+                self._panes[name].display = False
+                await self._body.mount(self._panes[name])
         return self._panes[name]
 
     async def _linked(self) -> tuple[RolloutsPane, TokensPane]:

@@ -40,12 +40,14 @@ def verdict_mark(verdict: str) -> tuple[str, str]:
 
 
 def headline(summary: Summary) -> str:
-    size = f"{counted(summary.rollouts, 'rollout')}, {counted(summary.tokens, 'token')}"
+    rollouts, tokens = counted(summary.rollouts, "rollout"), counted(summary.tokens, "token")
     if summary.verdict == "identical":
-        return f"Every logprob is the same: {size}."
+        return f"Every logprob is the same: {rollouts}, {tokens}."
     if summary.verdict == "parity":
-        return f"The two agree within the noise floor: {size}."
-    return f"{summary.diverged_rollouts:,} of {size.replace(', ', ' diverge; ')} compared."
+        return f"The two agree within the noise floor: {rollouts}, {tokens}."
+    if not summary.diverged_rollouts:
+        return f"No one rollout diverges, but taken together they do; {tokens} compared."
+    return f"{summary.diverged_rollouts:,} of {rollouts} diverge; {tokens} compared."
 
 
 def engine_facts(engine: Engine) -> str:

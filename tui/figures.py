@@ -36,7 +36,7 @@ def percent(share: float | None) -> str:
 
 def cell(value: Any) -> str:
     if value is None or isinstance(value, float):
-        return figure(value, digits=4)
+        return figure(value, digits=1 if value and abs(value) >= 100 else 4)
     if isinstance(value, list):
         value = value[:_LONGEST_CELL]
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # `differs` is NULL where only one side states the setting.
 SETTINGS = """
-SELECT if(differs, '≠', '') AS mark, name, baseline, candidate, differs, if(differs, 'lower', '') AS role
+SELECT if(differs, '≠', '') AS mark, name, baseline, candidate, differs, if(differs, '', 'muted') AS role
 FROM settings ORDER BY differs IS NOT TRUE, differs IS NULL, contains(name, '.'), name
 """
 

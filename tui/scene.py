@@ -106,7 +106,7 @@ class Scene:
 
     def summary(self) -> str:
         rollout = self.baseline
-        facts = [counted(len(rollout.token_ids), "token"), rollout.finish_reason]
+        facts = [counted(len(rollout.token_ids), "token"), rollout.finish_reason and f"finish: {rollout.finish_reason}"]
         facts += [f"T={rollout.sampling['temperature']}" if "temperature" in rollout.sampling else None]
         facts += [None if rollout.reward is None else f"reward {rollout.reward:g}"]
         return " · ".join(filter(None, facts))

@@ -116,7 +116,9 @@ class OverviewPane(Pane):
             return []
         sheet = Sheet(scene, width, excerpt=True)
         row, _ = sheet.place(scene.opening)
-        around = range(max(row - 1 - (width > 80), 0), min(row + 3 + (width > 80), len(sheet.rows)))
+        # On a small screen the cause must stay in sight.
+        before, after = (3, 7) if self.app.size.height >= 36 else (1, 3)
+        around = range(max(row - before, 0), min(row + after, len(sheet.rows)))
         excerpt = [[span._replace(action="open_first") for span in sheet.line(n)] for n in around]
         title = [Span("Where", "heading"), Span(f"  the worst rollout, {scene.id}", "muted")]
         return [rule(title, width), *excerpt, []]
