@@ -30,6 +30,7 @@ PAIRS = {
 KEYS = {
     "cursor": ("3", "ljnjlkN" * 3),
     "page": ("3", "\x04\x15" * 5),
+    "next rollout": ("3", "][" * 4),
     "list row": ("2", "jk" * 5),
     "screen": ("", "123" * 4),
 }
