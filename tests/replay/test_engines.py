@@ -1,5 +1,6 @@
 """The driver, the HTTP back end and bisect on real vLLM."""
 
+import json
 import shlex
 import socket
 import subprocess
@@ -26,7 +27,10 @@ PROGRAM = Path(__file__).parents[1] / "programs" / "offline.py"
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recording")
-    cli("record", "-o", folder / "baseline", "--engine", V0, "--", "python", PROGRAM, folder, '{"without":["grammar"]}')
+    # V0 applies min_p after top-p and V1 before it, which no setting changes.
+    # The CPU build of 0.18.1 dies on a grammar.
+    arguments = json.dumps({"without": ["truncated", "grammar"]})
+    cli("record", "-o", folder / "baseline", "--engine", V0, "--", "python", PROGRAM, folder, arguments)
     return Trace(folder / "baseline")
 
 
