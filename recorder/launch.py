@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.tape import CLOSE_SECONDS
@@ -15,7 +16,9 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 
 
-def record_command(command: list[str], variables: dict[str, str], settings: Settings, force: bool) -> int:
+def record_command(
+    command: list[str], variables: dict[str, str], settings: Settings, force: bool, log: IO[str] | None = None
+) -> int:
     """Returns the command's exit code. A trace that `force` replaces is put back if nothing gets recorded."""
     trace = settings.trace
     manifest.check_output(trace, force)
@@ -24,7 +27,7 @@ def record_command(command: list[str], variables: dict[str, str], settings: Sett
     replaced = _set_aside(trace)
     manifest.create_trace(trace)
     try:
-        code = _run(command, variables | settings.environment())
+        code = _run(command, variables | settings.environment(), log)
     finally:
         recorded = _settled(trace)
         if not (recorded.rollout_count or recorded.dropped):
@@ -50,8 +53,8 @@ def _set_aside(trace: Path) -> Path | None:
     )
 
 
-def _run(command: list[str], variables: dict[str, str]) -> int:
-    with subprocess.Popen(command, env=variables) as process:
+def _run(command: list[str], variables: dict[str, str], log: IO[str] | None) -> int:
+    with subprocess.Popen(command, env=variables, stdout=log, stderr=log) as process:
 
         def forward(number: int, _: object) -> None:
             process.send_signal(number)

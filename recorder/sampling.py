@@ -43,8 +43,6 @@ def _modern(values: dict[str, Any]) -> dict[str, Any]:
         values["structured_outputs"] = {
             name: rule for name, rule in plain(grammar).items() if rule and name != "backend"
         }
-    if GRAMMAR_KEY in extra:
-        values["logits_processors"] = values["logits_processors"][:-1]
     if extra := {name: value for name, value in extra.items() if name not in _TRANSPORT_KEYS}:
         values["extra_args"] = scrub(plain(extra))
     values["skip_reading_prefix_cache"] = values.get("skip_reading_prefix_cache") or None

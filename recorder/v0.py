@@ -54,6 +54,19 @@ async def _keeping_grammar(original: Callable[..., Any], sampling_params: Any, *
     return built
 
 
+def _undo_processors(params: Any) -> None:
+    """V0 turns a bias and allowed ids into code, in the caller's own object, so they are read back from that code."""
+    processors, params.logits_processors = params.logits_processors or [], []
+    for processor in processors:
+        kind = getattr(processor, "func", type(processor))
+        if kind.__name__ == "logit_bias_logits_processor":
+            params.logit_bias = processor.args[0]
+        elif kind.__name__ == "AllowedTokenIdsLogitsProcessor":
+            params.allowed_token_ids = sorted(processor.allowed_ids or (~processor.mask).nonzero()[:, 0].tolist())
+        elif not kind.__module__.startswith(("vllm.model_executor.guided_decoding", "vllm.logits_process")):
+            params.logits_processors.append(processor)
+
+
 class V0Adapter(Adapter):
     @staticmethod
     def _config(engine: Any) -> Any:
@@ -77,11 +90,11 @@ class V0Adapter(Adapter):
             self.observe(worker, "execute_method", after=self._executed)
 
     def admit(self, group: Any, asked: Any) -> None:
-        """`asked` still has the bias, allowed ids and grammar that the engine has turned into code."""
+        """`asked` still has the grammar that the engine has turned into code."""
         try:
             sequence, resolved = group.first_seq, copy.copy(group.sampling_params)
-            for name in ("logit_bias", "allowed_token_ids", "guided_decoding", "logits_processors"):
-                setattr(resolved, name, getattr(asked, name, None))
+            resolved.guided_decoding = asked.guided_decoding
+            _undo_processors(resolved)
             reason = "multimodal input" if group.multi_modal_data else None
             if getattr(sequence.data, "prompt_embeds", None) is not None:
                 reason = "prompt embeddings"

@@ -16,7 +16,7 @@ from rolltape.recorder.probe import Facts, signals
 from rolltape.traces.secrets import scrub
 
 # Routine fingerprints take at most this share of the engine's time.
-_ROUTINE_SHARE = 0.002
+_ROUTINE_SHARE = 0.0005
 # Copying weights holds an engine up for longer than this between two steps.
 _SHORTEST_UPDATE = 0.002
 _LABEL_NAMES = ("weight_version", "model_version", "version", "global_steps", "global_step")
@@ -50,7 +50,6 @@ class WeightVersions:
     def label(self, label: object) -> None:
         """Names the weights that the next step uses."""
         self._label = str(label)
-        self._suspicion = self._suspicion or "label"
 
     def declare(self, version: int) -> None:
         """A replay repeats the recording's updates under the recording's numbers."""
@@ -88,7 +87,7 @@ class WeightVersions:
         elif running:
             # Grows slowly, so that an engine whose every gap is long is not probed at every step.
             self._usual_gap += _SHORTEST_UPDATE / 16
-        if self._suspicion or held_up or signals.label or now >= self._next_routine:
+        if self._suspicion or held_up or self._label or signals.label or now >= self._next_routine:
             self._check(running, exact=bool(self._suspicion) or held_up or not self._stepped_unchecked)
             self._step_ended = perf_counter()
             self._next_routine = self._step_ended + (self._step_ended - now) / _ROUTINE_SHARE

@@ -17,6 +17,7 @@ from rolltape.replayer.vllm_backend.schedulers import ticket_of
 from rolltape.replayer.vllm_backend.timeline import Timeline
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
+from rolltape.traces.schema import PARTIAL
 
 
 class Decoder(ReplayLoop):
@@ -83,7 +84,7 @@ class Decoder(ReplayLoop):
             cache_salt=rollout.cache_salt,
             sampling=json.dumps(sampling),
         )
-        if self._forced and rollout.finish_reason in ("stop", "abort"):
+        if rollout.finish_reason == PARTIAL or (self._forced and rollout.finish_reason in ("stop", "abort")):
             flight.finish_reason = rollout.finish_reason
 
     def _finished(self, tickets: list[int]) -> None:

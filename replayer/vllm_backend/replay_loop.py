@@ -29,7 +29,7 @@ class ReplayLoop(ABC):
         for version in self.timeline.versions:
             if version != self.engine.version:
                 self._update_to(version)
-            self._drain(self._work_for(version))
+            self.drain(self._work_for(version))
         self._close()
 
     @abstractmethod
@@ -61,7 +61,7 @@ class ReplayLoop(ABC):
         lora = rollout.lora and self.engine.lora_request(rollout.lora)
         self.engine.front.add_request(str(ticket), prompt, sampling_params(values, ticket), lora_request=lora or None)
 
-    def _drain(self, work: Iterable[Rollout]) -> None:
+    def drain(self, work: Iterable[Rollout]) -> None:
         """Steps until all this work has ended or has reached its limit."""
         waiting, scheduler, idle_steps = iter(work), self.engine.scheduler, 0
         while True:

@@ -20,7 +20,7 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.writer import TraceWriter
 
-_ONLY_WHEN_DECODING = ("structured_outputs", "bad_words", "logits_processors", "thinking_token_budget")
+_ONLY_WHEN_DECODING = ("structured_outputs", "bad_words", "thinking_token_budget")
 _FLUSH_SECONDS = 3
 
 
@@ -54,8 +54,11 @@ class Scorer(ReplayLoop):
         return chain(self._continuing.pop(version, []), self.timeline.beginning_at(version))
 
     def _submit(self, ticket: int, rollout: Rollout) -> None:
-        if rollout.lora:
-            raise ValueError("a LoRA adapter, which needs --mode forced")
+        # Scoring without these would invent a mismatch.
+        if needs := ["lora"] * bool(rollout.lora) + [
+            name for name in _ONLY_WHEN_DECODING if rollout.sampling.get(name)
+        ]:
+            raise ValueError(f"they use {needs[0]}, which needs --mode forced")
         start, end = rollout.spans()[self.engine.version]
         prompt, tokens, sampling = rollout.prompt_token_ids, rollout.token_ids, rollout.sampling
         self.add_request(ticket, prompt.tolist() + tokens[: end - 1].tolist(), {"max_tokens": 1, "temperature": 0})
@@ -79,15 +82,13 @@ class Scorer(ReplayLoop):
         if sum(len(block["logprobs"]) for block in blocks) != len(rollout.token_ids):
             self.reporter.skip(rollout.id, "the engine did not compute every position; use --mode forced")
             return
-        lost = [f"the sampling parameter {name}" for name in _ONLY_WHEN_DECODING if rollout.sampling.get(name)]
+        if rollout.sampling.get("logits_processors"):
+            self.reporter.not_reproduced("the sampling parameter logits_processors", rollout.id)
         if len(rollout.spans()) > 1 and not self.job.cold:
-            lost.append("the KV that they kept across a weight update")
-        for what in lost:
-            self.reporter.not_reproduced(what, rollout.id)
+            self.reporter.not_reproduced("the KV that they kept across a weight update", rollout.id)
         unscored = dict.fromkeys(["unknown", "picked_ids", "top_ids", "top_logprobs", "cached_tokens", "preempted_at"])
         scored = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-        reason = rollout.finish_reason if rollout.finish_reason != "partial" else "length"
-        self._writer.add(dataclasses.replace(rollout, finish_reason=reason, **unscored | scored))
+        self._writer.add(dataclasses.replace(rollout, **unscored | scored))
 
     def _update_to(self, version: int) -> None:
         self.engine.switch_to(version)

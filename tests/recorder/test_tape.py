@@ -1,0 +1,201 @@
+"""The writing side of the recorder, fed by a stand-in; test_engines.py has the real engines."""
+
+import itertools
+import random
+import resource
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rolltape.recorder import tape as tape_module
+from rolltape.recorder.backlog import Backlog, End, Step
+from rolltape.traces import live
+from rolltape.traces.engine import Engine
+from rolltape.traces.frames import FrameWriter
+from rolltape.traces.journal import Steps
+from rolltape.traces.reader import Trace
+from rolltape.traces.recovery import seal
+from rolltape.traces.rollout import from_batch
+from tests.recorder import stand_in
+from tests.recorder.stand_in import assert_true_to_the_feed, feed, open_tape, start
+from tests.support import cli, cli_json
+
+
+@pytest.fixture(autouse=True)
+def quick_flushes(monkeypatch):
+    monkeypatch.setattr(tape_module, "FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr(live, "BATCH_TOKENS", 2000)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def stored_tokens(path):
+    return Trace(path).token_count if (path / "manifest.json").exists() else 0
+
+
+def advance(steps, count):
+    return list(itertools.islice(steps, count))[-1]
+
+
+@given(st.data())
+def test_steps_in_any_interleaving_assemble_into_their_rollouts(data):
+    top_ks = data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=5))
+    expected = [[] for _ in top_ks]
+    parts = [Backlog(starts=[start(key, top_k) for key, top_k in enumerate(top_ks)])]
+    for step in range(data.draw(st.integers(0, 8))):
+        keys = data.draw(st.lists(st.integers(0, len(top_ks) - 1), min_size=1, max_size=4))
+        values = 1000 * step + np.arange(len(keys) * 4, dtype=np.int32).reshape(-1, 4)
+        values = values[:, : 1 + max(top_ks[key] for key in keys)]
+        if data.draw(st.booleans()):
+            parts.append(Backlog())
+        parts[-1].steps.append(Step(np.array(keys), step // 3, values, values.astype(np.float32), None))
+        for key, row in zip(keys, values.tolist(), strict=True):
+            expected[key].append((row[0], step // 3, row[1 : 1 + top_ks[key]]))
+    limits = [data.draw(st.integers(0, 20)) for _ in top_ks]
+    parts[-1].ends += [End(0, 0, "abort", None), *(End(key, limit, "stop", None) for key, limit in enumerate(limits))]
+
+    through_a_journal = [Steps.from_batch(part.to_steps(0, forced=False).to_batch(0)) for part in parts]
+    for rollout, rows, limit in zip(
+        from_batch(Steps.join(through_a_journal).assemble()), expected, limits, strict=True
+    ):
+        tops = [[]] * len(rollout.token_ids) if rollout.top_ids is None else rollout.top_ids.tolist()
+        assert list(zip(rollout.token_ids, rollout.token_versions(), tops, strict=True)) == rows[:limit]
+        assert rollout.finish_reason == "stop"
+
+
+def test_a_trace_can_be_read_while_it_grows(tmp_path):
+    tape, seen = open_tape(tmp_path), []
+    steps = feed(tape)
+    wait_until(lambda: (tmp_path / "manifest.json").exists())
+    for _ in range(30):
+        total = advance(steps, 40)
+        seen.append(sum(len(rollout.token_ids) for rollout in assert_true_to_the_feed(Trace(tmp_path))))
+    tape.close(None)
+    assert seen == sorted(seen)
+    assert Trace(tmp_path).finished
+    assert Trace(tmp_path).token_count == total
+    assert len(Trace(tmp_path).chunks) > 3
+    assert_true_to_the_feed(Trace(tmp_path))
+
+
+def test_sigkill_at_random_moments_leaves_a_true_unfinished_trace(tmp_path):
+    moments = random.Random(0)
+    folders = [tmp_path / str(number) for number in range(8)]
+    command = [sys.executable, stand_in.__file__]
+    processes = [subprocess.Popen([*command, folder], stdout=subprocess.DEVNULL) for folder in folders]
+    try:
+        wait_until(lambda: all(map(stored_tokens, folders)))
+        for folder, process in zip(folders, processes, strict=True):
+            before = stored_tokens(folder)
+            time.sleep(moments.uniform(0, 0.7))
+            process.kill()
+            process.wait()
+            trace = Trace(folder)
+            assert "unfinished" in trace.warnings()[0]
+            assert trace.token_count >= before
+            assert any(rollout.finish_reason == "partial" for rollout in assert_true_to_the_feed(trace))
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp_path, monkeypatch):
+    """Reads the trace after every write, which is what a kill at that moment would leave."""
+    append, counts = FrameWriter.append, []
+
+    def append_and_read(self, *batches):
+        append(self, *batches)
+        counts.append(sum(len(rollout.token_ids) for rollout in assert_true_to_the_feed(Trace(tmp_path))))
+
+    monkeypatch.setattr(FrameWriter, "append", append_and_read)
+    writer, backlog = live.LiveWriter(tmp_path, Engine()), Backlog()
+    backlog.put = lambda record, size=0: getattr(backlog, f"{type(record).__name__.lower()}s").append(record)
+    steps = feed(backlog, batch=8)
+    for _ in range(12):
+        total = advance(steps, 100)
+        writer.append(backlog.to_steps(0, forced=False))
+        backlog.starts, backlog.steps, backlog.ends = [], [], []
+    assert counts == sorted(counts)
+    assert counts[-1] == total
+    assert writer.writer.stored
+
+    monkeypatch.undo()
+    whole = [rollout.id for rollout in Trace(tmp_path).rollouts() if rollout.finish_reason == "length"]
+    seal(tmp_path)
+    assert Trace(tmp_path).finished
+    assert [rollout.id for rollout in Trace(tmp_path).rollouts()] == whole
+
+
+@contextmanager
+def files_limited_to(size):
+    """The kernel then refuses writes as it does on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_disk_that_is_full_for_a_while_loses_nothing(tmp_path, capsys):
+    tape = open_tape(tmp_path)
+    steps = feed(tape)
+    wait_until(lambda: advance(steps, 1) and stored_tokens(tmp_path))
+    with files_limited_to(3000):
+        total = advance(steps, 500)
+        wait_until(lambda: "cannot write" in capsys.readouterr().err)
+    tape.close(None)
+    assert (Trace(tmp_path).token_count, Trace(tmp_path).dropped) == (total, {})
+    assert_true_to_the_feed(Trace(tmp_path))
+
+
+def test_what_a_full_disk_cost_is_counted_and_shown(tmp_path, capsys):
+    tape = open_tape(tmp_path)
+    steps = feed(tape)
+    total = advance(steps, 50)
+    wait_until(lambda: stored_tokens(tmp_path) == total)
+    with files_limited_to(3000):
+        advance(steps, 500)
+        tape.close(None)
+    ((reason, count),) = cli_json("info", tmp_path)["dropped"].items()
+    assert "File too large" in reason
+    assert count > 100
+    assert f"lacks {count} rollouts" in cli("diff", tmp_path, tmp_path).stderr
+
+
+def test_a_stalled_disk_blocks_nobody_and_fills_only_a_bounded_buffer(tmp_path, monkeypatch):
+    moving = threading.Event()
+    monkeypatch.setattr(tape_module, "MAX_UNSAVED_BYTES", 100_000)
+    monkeypatch.setattr(
+        FrameWriter, "append", lambda *arguments, append=FrameWriter.append: (moving.wait(), append(*arguments))
+    )
+    tape = open_tape(tmp_path)
+    steps = feed(tape)
+    assert next(total for total in steps if tape.refusal) < 100_000 / 16
+    assert tape.refusal == "the disk was too slow"
+    moving.set()
+    wait_until(lambda: not tape.refusal)
+    tape.close(None)
+
+
+def test_the_size_cap_counts_every_writer(tmp_path):
+    first = open_tape(tmp_path)
+    advance(feed(first), 1000)
+    first.close(None)
+    second = open_tape(tmp_path, max_bytes=10_000)
+    advance(feed(second), 1)
+    wait_until(lambda: second.capped)
+    second.close(None)
+    assert len({rollout.id for rollout in Trace(tmp_path).rollouts()}) == Trace(tmp_path).rollout_count
