@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.analysis.floor import divisor
+from rolltape.analysis.floor import combined, divisor
 from rolltape.analysis.ragged import first_in, heads
 from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.schema import PARTIAL
@@ -62,7 +62,7 @@ def align(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -> 
         candidate,
         lengths,
         offsets_of(lengths),
-        scale=np.maximum(_scale(baseline, candidate, rules), _scale(candidate, baseline, rules)).astype(np.float32),
+        scale=combined(_scale(baseline, candidate, rules), _scale(candidate, baseline, rules)).astype(np.float32),
         logits=(baseline["logits"].to_numpy() | candidate["logits"].to_numpy()) > 0,
         prompt_differs=_bools(pc.not_equal(baseline["prompt_token_ids"], candidate["prompt_token_ids"])),
         tokens_differ=mismatch >= 0,

@@ -11,6 +11,7 @@ from rolltape.analysis.listing import Listing
 from rolltape.traces.errors import RolltapeError
 
 _ROLLOUTS, _TOKENS = 2000, 300_000
+_LARGEST = 100.0  # nats
 # In the pairs that the built-in floor was fitted to, one token in a thousand is above this share of the floor.
 _QUANTILE, _HEALTHY_TAIL = 0.999, 0.65
 
@@ -26,8 +27,9 @@ def control_scale(control: Listing) -> float:
     for matched in control.matched(rows):
         aligned = align(matched.baseline, matched.candidate, replace(control.rules, control_scale=1.0))
         deltas = deltas_of(aligned)
-        heights.append(deltas.size / deltas.floor)
-        unexcused.append((deltas.size - edge_jumps(aligned)) / deltas.floor)
+        size = np.minimum(deltas.size, _LARGEST)
+        heights.append(size / deltas.floor)
+        unexcused.append((size - edge_jumps(aligned)) / deltas.floor)
     every = np.concatenate(heights)
     mean = np.minimum(every, np.quantile(every, 0.97)).mean()
     tail = np.quantile(np.concatenate(unexcused), _QUANTILE)

@@ -63,6 +63,9 @@ def _runs(marks: Array, rows: Array, heights: Array) -> Array:
     # Rollouts are set so far apart that no run reaches from one into the next.
     places = marks + rows * (_CAP / _DECAY * len(marks) + _NEAR)
     level = gained - _DECAY * places
+    # A run ends once it has lost all that it gained, so that noise is not credited with a fault far ahead.
+    before = level - gains
+    level -= np.cumsum(before <= np.minimum.accumulate(before)) * (_CAP * len(marks))
     best = np.maximum.accumulate(level[::-1])[::-1] - level + gains
     following = np.zeros(len(marks))
     for step in range(1, _NEAR + 1):

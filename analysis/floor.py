@@ -38,6 +38,12 @@ def divisor(temperature: Array | float, logprobs_mode: str | None) -> Array:
     return np.ones_like(applied) if logprobs_mode.startswith("raw") else applied
 
 
+def combined(scale: Array, other: Array) -> Array:
+    """The noisier side's scale, and a fifth more for two that are equal: their errors are partly the same."""
+    both: Array = np.sqrt(np.hypot(scale**2, other**2))
+    return both
+
+
 def lower_probability(baseline: Array, candidate: Array) -> Array:
     lower: Array = np.minimum(baseline, candidate)
     if not lower.max(initial=0) <= 0:

@@ -38,7 +38,8 @@ class Side:
         lengths = lengths_of(batch["token_ids"])
         temperature, edge = temperatures_and_edges(batch["sampling"])
         mode = source.engine.logprobs_mode
-        columns = {name: batch[name] for name in _KEPT}
+        # Copied: these end up in the table of rollouts, where a view would keep every chunk in memory.
+        columns = {name: pa.concat_arrays([batch[name], batch[name][:0]]) for name in _KEPT}
         columns |= {name: _packed(batch[name]) for name in _PACKED}
         columns |= {name: _packed(batch[name]) for name in ("top_ids", "top_logprobs") if self._whole_top_k}
         columns |= {

@@ -154,3 +154,9 @@ def test_a_growing_trace_is_listed_by_reading_only_what_is_new(tmp_path, small_c
     assert (len(expected), len(reads)) == (20, 1)
     for each in writers:
         each.close()
+
+
+def test_the_table_keeps_no_tokens_in_memory(tmp_path):
+    comparison = compared(tmp_path, *healthy(4, 50_000))
+    buffers = [buffer for column in comparison.rollouts.columns for buffer in column.chunk(0).buffers() if buffer]
+    assert max((buffer.parent or buffer).size for buffer in buffers) < 10_000

@@ -45,7 +45,7 @@ def test_the_noisier_dtype_sets_the_floor(tmp_path, dtypes, noise, verdict):
 @pytest.mark.parametrize(("both", "verdict"), [(True, "parity"), (False, "diverged")])
 def test_quantising_one_side_is_a_change_and_both_is_noise(tmp_path, both, verdict):
     quantised = {"config": {"model_config.quantization": "fp8"}}
-    assert compared(tmp_path, *healthy(noise=0.15), quantised if both else {}, quantised).verdict == verdict
+    assert compared(tmp_path, *healthy(noise=0.19), quantised if both else {}, quantised).verdict == verdict
 
 
 @pytest.mark.parametrize(("mode", "verdict"), [("processed_logprobs", "parity"), ("raw_logprobs", "diverged")])
@@ -83,7 +83,7 @@ def test_a_bias_that_no_token_shows_is_found(tmp_path, fault):
 )
 def test_a_mild_fault_in_a_subgroup_is_not_averaged_away(tmp_path, fields, where):
     baseline, candidate = healthy(500, versions=[0], version_starts=[0])
-    baseline[:20], candidate[:20] = healthy(20, noise=0.18, **fields)
+    baseline[:20], candidate[:20] = healthy(20, noise=0.21, **fields)
     comparison = compared(tmp_path, baseline, candidate)
     assert comparison.verdict == "diverged"
     assert where in codes(comparison)["spread"].message
@@ -134,3 +134,10 @@ def test_a_control_trace_replaces_the_floor(tmp_path, control_noise, noise, verd
     baseline, candidate = healthy(noise=noise)
     assert compared(tmp_path, baseline, candidate, control=control).verdict == verdict
     assert compare(tmp_path / "baseline", tmp_path / "candidate").summary.control_scale is None
+
+
+def test_noise_long_before_a_fault_is_not_its_onset(tmp_path):
+    baseline, candidate = healthy(1, 1000)
+    baseline[0].logprobs[100:102], candidate[0].logprobs[100:102] = -5, [-5.6, -4.6]
+    candidate[0].logprobs[400:] -= 2
+    assert first_divergences(compared(tmp_path, baseline, candidate)) == {"r0": 400}
