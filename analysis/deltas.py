@@ -55,11 +55,11 @@ def deltas_of(aligned: Aligned) -> Deltas:
 
 def edge_jumps(aligned: Aligned) -> Array:
     """[rollouts]: how far renormalising can move a logprob when another token crosses the edge of the kept set."""
-    jumps: Array = np.log1p(_edges(aligned).min(axis=0))
+    jumps: Array = np.log1p(edges_of(aligned).min(axis=0))
     return jumps
 
 
-def _edges(aligned: Aligned) -> Array:
+def edges_of(aligned: Aligned) -> Array:
     """[2, rollouts]: each side's edge. A side that does not say how it sampled is taken to follow the other."""
     edges = np.stack([side["edge"].to_numpy() for side in aligned.sides])
     return np.nan_to_num(np.where(np.isnan(edges), edges[::-1], edges))
@@ -67,7 +67,7 @@ def _edges(aligned: Aligned) -> Array:
 
 def _at_edge(aligned: Aligned, sides: Array, rows: Array) -> Array:
     """Whether the side that gave -inf cuts tokens off, and the other finds the token unlikely enough to be the last."""
-    edge = _edges(aligned)[np.isneginf(sides[1]).astype(int), rows]
+    edge = edges_of(aligned)[np.isneginf(sides[1]).astype(int), rows]
     with np.errstate(divide="ignore", invalid="ignore"):
         unlikely = sides.max(axis=0) <= np.log(edge) + aligned.scale[rows]
     at_edge: Array = (edge > 0) & (unlikely | aligned.logits[rows])

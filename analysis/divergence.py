@@ -24,11 +24,14 @@ _USUAL_LENGTH = 128
 _DECAY, _NEAR, _DWARFED = 0.12, 4, 5.0
 # The limit on a rollout's signed marks per token is _LEAN + _LEAN_ERROR / sqrt(tokens).
 _LEAN, _LEAN_ERROR = 0.08, 0.9
+# The share of tokens that may be edge shifts, per nat of floor scale, and how many more any one rollout may have.
+SHIFT_RATE, _SHIFTS_ALLOWED = 0.5, 2
 
 
 @dataclass(frozen=True)
 class Divergences:
     tokens: Array  # sorted flat indices
+    edge_shifts: Array  # the same, of spikes that another token's crossing the edge of the kept set explains
     # [rollouts]; the worst of each kind over its limit, so 1 or more where a rollout has a divergence.
     spike: Array
     sustained: Array
@@ -39,8 +42,14 @@ def find_divergences(aligned: Aligned, deltas: Deltas, floors: Array) -> Diverge
     marks = np.flatnonzero(floors > _MARK)
     bounds, rows, heights = np.searchsorted(marks, aligned.offsets), rows_of(marks, aligned.offsets), floors[marks]
     doublings = np.log2(np.maximum(aligned.lengths / _USUAL_LENGTH, 1))
+    spike_limits = (_SPIKE + _SPIKE_GROWTH * doublings)[rows]
     unexcused = heights - edge_jumps(aligned)[rows] / deltas.floor[marks]
-    spikes = unexcused / (_SPIKE + _SPIKE_GROWTH * doublings)[rows]
+    shifted = (heights >= spike_limits) & (unexcused < spike_limits)
+    # The finer the rounding, the more rarely it moves a token across the edge.
+    allowed = _SHIFTS_ALLOWED + SHIFT_RATE * aligned.scale * aligned.lengths
+    excused = (np.bincount(rows[shifted], minlength=len(allowed)) <= allowed)[rows]
+    unexcused = np.where(excused, unexcused, heights)
+    spikes = unexcused / spike_limits
     runs = _runs(marks, rows, unexcused) / (_RUN + _RUN_GROWTH * doublings)[rows]
     spike = reduce_rows(np.maximum, spikes, bounds)
     severity = np.maximum(spike, reduce_rows(np.maximum, runs, bounds))
@@ -53,7 +62,8 @@ def find_divergences(aligned: Aligned, deltas: Deltas, floors: Array) -> Diverge
     leaning[:-1] &= (np.diff(marks) == 1) & (np.diff(rows) == 0) & (signs[1:] == signs[:-1])
     leaning[-1:] = False
     sustained = np.where(leaning, np.abs(leans)[rows], runs)
-    return Divergences(marks[np.maximum(spikes, sustained) >= 1], spike, reduce_rows(np.maximum, sustained, bounds))
+    divergent = np.maximum(spikes, sustained) >= 1
+    return Divergences(marks[divergent], marks[shifted & ~divergent], spike, reduce_rows(np.maximum, sustained, bounds))
 
 
 def _runs(marks: Array, rows: Array, heights: Array) -> Array:

@@ -21,6 +21,10 @@ _KINDS = {
     "candidate-only": (False, "Only the candidate has {rollouts} ({tokens}), not compared."),
     "cut-off": (False, "One side was interrupted in {rollouts}, compared as far as both go."),
     "edge-flip": (False, "Just outside one side's top-p, top-k or min-p set, and so -inf: {tokens} in {rollouts}."),
+    "edge-shift": (
+        False,
+        "Above the floor, but within what a token crossing the edge of the kept set gives: {tokens} in {rollouts}.",
+    ),
     "both-infinite": (False, "Both sides give -inf: {tokens} in {rollouts}."),
     "unknown-logprobs": (False, "The logprob is unknown on a side: {tokens} in {rollouts}, not compared."),
 }

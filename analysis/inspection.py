@@ -52,6 +52,7 @@ def inspect(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -
         "fork": (forked & (shift < 1), aligned.lengths),
         "cut-off": (aligned.cut_off, aligned.lengths),
         "edge-flip": located(deltas.edge_flips),
+        "edge-shift": located(found.edge_shifts),
         "both-infinite": located(deltas.both_infinite),
         "unknown-logprobs": located(deltas.unknown),
     }

@@ -69,7 +69,6 @@ def span_sums(seen: Inspection, spans: Spans, epsilon: float) -> dict[str, Array
     np.clip(clipped, -_CLIP_FLOORS, _CLIP_FLOORS, out=clipped)
     sums["spread"], sums["shift"] = total(np.abs(clipped)), total(clipped)
     sums["tilt"] = 2 * total(np.multiply(clipped, probability, out=clipped)) - sums["shift"]
-    sums["edge_flips"] = counts_in(seen.deltas.edge_flips, spans.offsets)
 
     if all(len(unpack(side["likeliest_ids"], np.int32)[0]) for side in seen.aligned.sides):
         one, other = seen.aligned.values("likeliest_ids", np.int32, -1)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltape.analysis.alignment import Rules
+from rolltape.analysis.deltas import edges_of
 from rolltape.analysis.inspection import Inspection, inspect
 from rolltape.analysis.ragged import reduce_rows, rows_of
 from rolltape.analysis.rows import lone_rows, paired_rows
@@ -66,9 +67,11 @@ def measure(matched: Matched, rules: Rules, stride: int) -> Measured:
     cells |= _celled(rollout_sums(seen, totals, rules.epsilon), cell[spans.firsts[:-1]], len(versions))
     largest = np.zeros(len(versions))
     np.maximum.at(largest, version_of, span_largest)
-    tested = {name: totals[name] for name in ("tokens", "spread", "shift", "tilt", "edge_flips")}
+    tested = {name: totals[name] for name in ("tokens", "spread", "shift", "tilt")}
+    truncated = edges_of(seen.aligned).max(axis=0) > 0
+    tested["edge_exposure"] = truncated * np.minimum(seen.aligned.scale, 1) * seen.aligned.lengths
     tested |= {"isolated": seen.isolated, "sustained": seen.sustained}
-    tested |= {"scale": seen.aligned.scale, "temperature": matched.baseline["temperature"].to_numpy()}
+    tested |= {"temperature": matched.baseline["temperature"].to_numpy()}
     tested["cached"] = np.any(
         [side["cached_tokens"].fill_null(0).to_numpy() > 0 for side in seen.aligned.sides], axis=0
     )

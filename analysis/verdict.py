@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rolltape.analysis.divergence import SHIFT_RATE
 from rolltape.analysis.findings import counted
 from rolltape.analysis.floor import HEALTHY_NOISE
 from rolltape.analysis.summary import Finding, Verdict
@@ -16,8 +17,8 @@ _ISOLATED_RATE, _ISOLATED_TAIL = 2e-5, 5  # per token
 _ISOLATED_BOUNDS = (0.002, 0.03)  # per rollout
 # What has less than this chance is not chance.
 _SIGNIFICANCE = 2e-3
-# The share of tokens that may flip across the edge of the kept set, per nat of floor scale.
-_FLIP_RATE = 0.1
+# The share of tokens that may have each finding, per nat of floor scale.
+_EDGE_RATES = {"edge-flip": 0.1, "edge-shift": SHIFT_RATE}
 
 
 def decide(
@@ -59,9 +60,9 @@ def _too_many(severity: Array, expected: float, tail: int) -> bool:
 def _weighed(finding: Finding, tested: dict[str, Array], beyond_chance: bool) -> Finding:
     if finding.code == "fork-shifted":
         return replace(finding, diverges=beyond_chance)
-    if finding.code == "edge-flip":
-        expected = _FLIP_RATE * (np.minimum(tested["scale"], 1) * (tested["tokens"] + tested["edge_flips"])).sum()
-        # One flip proves nothing, however fine the floor.
+    if finding.code in _EDGE_RATES:
+        expected = _EDGE_RATES[finding.code] * tested["edge_exposure"].sum()
+        # One proves nothing, however fine the floor.
         if _improbable(np.array(finding.tokens - 1), np.array(expected)):
             return replace(finding, diverges=True, message=f"{finding.message} That is more than rounding gives.")
     return finding

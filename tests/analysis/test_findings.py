@@ -94,10 +94,17 @@ def test_flips_at_the_edge_of_the_nucleus_are_reported_noise(tmp_path, logprob, 
     assert (comparison.verdict, codes(comparison)[code].tokens) == (verdict, 24 * flips)
 
 
-def test_another_token_crossing_the_edge_is_noise_even_in_float32(tmp_path):
+@pytest.mark.parametrize(
+    ("rollouts", "positions", "verdict", "first"),
+    [(1, [9], "parity", {}), (1, [9, 30, 70], "diverged", {"r0": 9}), (24, [9], "diverged", {})],
+)
+def test_another_token_may_cross_the_edge_in_float32_but_rarely(tmp_path, rollouts, positions, verdict, first):
     baseline, candidate = healthy(noise=1e-5, sampling=TOP_P)
-    baseline[0].logprobs[9], candidate[0].logprobs[9] = 0, math.log(0.9 / 0.97)
-    assert compared(tmp_path, baseline, candidate, {"dtype": "float32"}).verdict == "parity"
+    for one, other in zip(baseline[:rollouts], candidate, strict=False):
+        one.logprobs[positions], other.logprobs[positions] = 0, math.log(0.9 / 0.97)
+    comparison = compared(tmp_path, baseline, candidate, {"dtype": "float32"})
+    assert (comparison.verdict, first_divergences(comparison)) == (verdict, first)
+    assert ("edge-shift" in codes(comparison)) == (not first)
 
 
 def test_unknown_logprobs_are_counted_and_are_not_nan(tmp_path):
