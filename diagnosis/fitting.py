@@ -40,18 +40,24 @@ class Fit:
         if not self._counted.any():
             return {}
         account = self._grow({})
-        if self._misfit(self._prune(account)) > _SOUND.get(self._side.engine.dtype, _SOUND[None]):
+        if account and not self._is_sound(account):
+            # The best single step can be a compromise between two causes, and bar the way to both.
+            account = min(account, self._grow({}, banned=next(iter(account))), key=self._cost)
+        if not self._is_sound(account):
             # Sampler settings fitted to the wrong logits mislead, so other logits are also tried without them.
             variants = [base | step for step in self._steps({}, of_model=True) for base in ({}, account)]
             if variants:
                 account = min(account, self._grow(min(variants, key=self._cost)), key=self._cost)
         return self._prune(account)
 
-    def _grow(self, account: Account) -> Account:
+    def _is_sound(self, account: Account) -> bool:
+        return self._misfit(self._prune(account)) < _SOUND.get(self._side.engine.dtype, _SOUND[None])
+
+    def _grow(self, account: Account, banned: str | None = None) -> Account:
         for _ in range(_ROUNDS):
             if self._misfit(account) < 2 * _RESOLUTION:
                 break
-            options = [account | step for step in self._steps(account, of_model=False)]
+            options = [account | step for step in self._steps(account, of_model=False) if banned not in step]
             options += [_without(account, name) for name in account if name not in MODEL_SETTINGS]
             best = min(options, key=self._cost, default=account)
             # Changing an accepted value adds no assumption, so any gain will do.

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.scenarios.lab import ROLLOUTS, TOKENS, Pass
 
 EXACT = Pass()
-DRIFTS = (0.12, 0.06)
+DRIFTS = (0.1, 0.04)
 SCENARIOS = []
 
 

@@ -59,7 +59,7 @@ def _penalty(case: Case) -> Finding | None:
                 f"lowers {1 - gained[old].mean():.0%} of the repeated ones: only it applies a penalty."
             )
             fix = f"Set repetition_penalty=1, presence_penalty=0 and frequency_penalty=0. {PASS_EXPLICITLY}"
-            return Finding(side.name, evidence, fix, case.without(case.usable & (repeated | gained)), figures)
+            return Finding(side.name, evidence, fix, case.without(case.usable), figures)
     return None
 
 
