@@ -10,6 +10,7 @@ _MODULES = {
     "Trace": "traces.reader",
     "TrainerLog": "traces.trainer.log",
     "assert_parity": "analysis.gate",
+    "bisect": "diagnosis.bisect",
     "compare": "analysis.comparison",
     "diagnose": "diagnosis.diagnose",
     "export": "traces.exporters",
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from rolltape.analysis.comparison import Comparison as Comparison
     from rolltape.analysis.comparison import compare as compare
     from rolltape.analysis.gate import assert_parity as assert_parity
+    from rolltape.diagnosis.bisect import bisect as bisect
     from rolltape.diagnosis.diagnose import diagnose as diagnose
     from rolltape.recorder.control import label_weights as label_weights
     from rolltape.recorder.control import start_recording as start_recording

@@ -3,7 +3,6 @@
 import sys
 import traceback
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -14,7 +13,7 @@ from rolltape.traces.errors import RolltapeError
 VERBS = "demo record replay diff diagnose bisect view sql report info import_ export engines"
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for verb in filter(lambda verb: find_spec(f"rolltape.commands.{verb}"), VERBS.split()):
+for verb in VERBS.split():
     app.command(verb.rstrip("_"))(import_module(f"rolltape.commands.{verb}").run)
 
 

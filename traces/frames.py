@@ -121,7 +121,7 @@ def read_batch(file: pa.NativeFile, name: str, frame: Frame, stored: pa.Schema, 
             return batch
         columns = [batch[f.name] if f.name in stored.names else pa.nulls(len(batch), f.type) for f in known]
         return pa.RecordBatch.from_arrays(columns, schema=known)
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DamagedTraceError(name, f"holds invalid Arrow data at byte {frame.offset}") from error
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs
 
-from rolltape.traces import frames, manifest, schema
+from rolltape.traces import frames, manifest, schema, shapes
 from rolltape.traces.columns import token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
@@ -185,6 +185,9 @@ class Trace:
         if (events := f"{name}/{schema.EVENTS_FILE}") in found:
             with self._salvaging(), self._open_file(events) as file:
                 for batch in frames.read_all(file, self._shown(events), schema.EVENTS):
+                    nulls = any(column.null_count for column in batch.columns)
+                    if nulls or not all(map(shapes.is_object, batch["details"].to_pylist())):
+                        raise DamagedTraceError(self._shown(events), "holds an invalid event")
                     source.events.extend(
                         Event(**row | {"details": json.loads(row["details"])}) for row in batch.to_pylist()
                     )
@@ -198,7 +201,7 @@ class Trace:
         if any(info.base_name == schema.WRITER_FILE or info.extension == "zst" for info in listed):
             with self._salvaging():
                 described = self._json(f"{name}/{schema.WRITER_FILE}")
-                dropped = self._json(f"{name}/{schema.DROPPED_FILE}")["rollouts"]
+                dropped = self._json(f"{name}/{schema.DROPPED_FILE}").get("rollouts", {})
         source = Source(name, Engine.from_json(described.get("engine", {})), described.get("finished", False), dropped)
         return source, {f"{name}/{file}": size for file, size in described.get("files", {}).items()}
 
@@ -224,7 +227,10 @@ class Trace:
 
     def _json(self, name: str) -> dict[str, Any]:
         with self._open_file(name) as file:
-            return manifest.decode(file.read(), self._shown(name))
+            content = manifest.decode(file.read(), self._shown(name))
+        if not shapes.fits(content, shapes.FILES[name.rpartition("/")[2]]):
+            raise DamagedTraceError(self._shown(name), "holds a value of the wrong type")
+        return content
 
     def _open_file(self, name: str) -> pa.NativeFile:
         try:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, offsets_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
+from rolltape.traces.shapes import is_object
 
 _ARRAY_FIELDS = [column for column in ROLLOUTS if pa.types.is_list(column.type)]
 _PLAIN_NAMES = ["id", "request_id", "group", "time", "cache_salt", "cached_tokens", "unreplayable", "reward"]
@@ -65,7 +66,7 @@ class Rollout:
 def to_batch(rollouts: Sequence[Rollout]) -> pa.RecordBatch:
     columns: dict[str, Any] = {name: [getattr(rollout, name) for rollout in rollouts] for name in _PLAIN_NAMES}
     columns["top_k"] = [rollout.top_k for rollout in rollouts]
-    columns["lora"] = [rollout.lora and json.dumps(rollout.lora) for rollout in rollouts]
+    columns["lora"] = [json.dumps(rollout.lora) if rollout.lora else None for rollout in rollouts]
     # The seed has its own column so that a trace holds few distinct sampling strings.
     columns["seed"] = [rollout.sampling.get("seed") for rollout in rollouts]
     columns["sampling"] = [
@@ -82,6 +83,8 @@ def to_batch(rollouts: Sequence[Rollout]) -> pa.RecordBatch:
 def _array_column(rollouts: Sequence[Rollout], column: pa.Field) -> pa.ListArray:
     dtype = np.float32 if pa.types.is_floating(column.type.value_type) else np.int32
     given = [getattr(rollout, column.name) for rollout in rollouts]
+    if all(part is None for part in given):
+        return pa.nulls(len(given), column.type)
     empty = np.empty(0, dtype)
     parts = [empty if part is None else np.asarray(part, dtype).ravel() for part in given]
     unknown = None
@@ -123,6 +126,9 @@ def inconsistency(batch: pa.RecordBatch) -> str | None:
     for name in ("id", "top_k", "prompt_token_ids", "token_ids", "logprobs"):
         if batch[name].null_count:
             return f"`{name}` is missing"
+    for name in ("sampling", "lora"):
+        if not all(map(is_object, batch[name].unique().drop_null().to_pylist())):
+            return f"`{name}` is not a JSON object"
     tokens = lengths_of(batch["token_ids"]).astype(np.int64)
     expected = {column.name: tokens * batch["top_k"].to_numpy() for column in TOP_FIELDS}
     expected["versions"] = lengths_of(batch["version_starts"])
@@ -132,4 +138,11 @@ def inconsistency(batch: pa.RecordBatch) -> str | None:
         wrong = np.flatnonzero(lengths_of(batch[name]) != lengths)
         if len(wrong):
             return f"`{name}` of rollout {batch['id'][wrong[0]]} does not have {lengths[wrong[0]]} entries"
-    return None
+    return None if _spans_rise_from_zero(batch["version_starts"], tokens) else "`version_starts` does not rise from 0"
+
+
+def _spans_rise_from_zero(column: pa.ListArray, tokens: Array) -> bool:
+    spans, starts = lengths_of(column), flat_values(column)
+    is_first = np.isin(np.arange(len(starts)), offsets_of(spans))
+    rising = np.where(is_first, starts == 0, np.diff(starts, prepend=0) > 0)
+    return bool((rising & (starts <= np.repeat(tokens, spans))).all())
