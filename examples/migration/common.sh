@@ -13,7 +13,7 @@ weights=1=HuggingFaceTB/SmolLM2-135M
 
 # replay NAME OPTION...
 replay() {
-    rolltape replay baseline --weights "$weights" -o "$@"
+    rolltape replay baseline --weights "$weights" --force -o "$@"
 }
 
 # The fault must show: diagnose exits with 1 when the traces diverge.
@@ -24,7 +24,7 @@ show_fault() {
 
 # The new engine with every change made. All the examples share this replay, which is made once.
 show_parity() {
-    replay fixed --engine "$NEW" --set logprobs_mode=processed_logprobs \
+    [ -d fixed ] || replay fixed --engine "$NEW" --set logprobs_mode=processed_logprobs \
         --set enable_prefix_caching=false --set async_scheduling=false
     rolltape diff baseline fixed
 }

@@ -1,5 +1,6 @@
 """Which model the reference loads, and how."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,8 @@ from rolltape.replayer.job import Job, Reporter
 from rolltape.traces.errors import RolltapeError
 
 SETTINGS = ["dtype", "head_dtype", "hf_overrides", "revision", "tokenizer", "trust_remote_code"]
+# vLLM arguments that only size or schedule the engine, so that nothing is lost without them.
+_CAPACITY = re.compile(r"enforce_eager|max_.*|gpu_memory_utilization|swap_space|seed|block_size|.*_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def settings_of(job: Job, reporter: Reporter) -> ModelSettings:
         raise RolltapeError(f"transformers has no setting {', '.join(unknown)}. It takes {', '.join(SETTINGS)}.")
     if not isinstance(job.settings.get("hf_overrides", {}), dict):
         raise RolltapeError('hf_overrides must be a JSON object, such as {"rope_theta": 10000}.')
-    if lacking := sorted(set(job.carried) - set(SETTINGS)):
+    if lacking := sorted(name for name in job.carried if name not in SETTINGS and not _CAPACITY.fullmatch(name)):
         reporter.not_reproduced(f"the engine arguments that transformers does not take ({', '.join(lacking)})")
     return known_settings(job.model, job.carried | {"trust_remote_code": False} | job.settings)
 
