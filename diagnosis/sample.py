@@ -88,19 +88,17 @@ def _choose(table: pa.Table) -> dict[int, float]:
     chunks = column("baseline_chunk").astype(np.int64) << 32 | column("candidate_chunk")
     for stratum in present:
         members = others[strata == stratum]
-        picked = _neighbours(members, chunks, max(_LEAST_IN_STRATUM, budget // len(present)))
+        picked = _latest(members, chunks, max(_LEAST_IN_STRATUM, budget // len(present)))
         chosen |= dict.fromkeys(picked.tolist(), len(members) / len(picked))
     return dict(sorted(chosen.items()))
 
 
-def _neighbours(members: Array, chunks: Array, count: int) -> Array:
-    """Random members that are stored close together, since reading a chunk costs more than all the tests."""
+def _latest(members: Array, chunks: Array, count: int) -> Array:
+    """Random members from the last chunks that have any, so that strata share chunks: reading is the main cost."""
     if len(members) <= count:
         return members
-    random = np.random.default_rng(0)
-    distances = np.abs(chunks[members] - chunks[random.choice(members)])
-    near = members[distances <= np.partition(distances, count)[count]]
-    return random.choice(near, count, replace=False)
+    latest = members[chunks[members] >= np.partition(chunks[members], -count)[-count]]
+    return np.random.default_rng(0).choice(latest, count, replace=False)
 
 
 def _scores(name: Literal["baseline", "candidate"], trace: Trace, pairs: list[Pair]) -> Scores:

@@ -50,9 +50,8 @@ class Witness:
         overrides, prefix = settings.get("hf_overrides", {}), [settings["prefix"]] if "prefix" in settings else []
         key = repr((versions.tobytes(), overrides, prefix))
         if key not in self._logits:
-            self._logits[key] = self._fetch(
-                versions, replace(self._model, hf_overrides=self._model.hf_overrides | overrides), prefix
-            )
+            model = replace(self._model, hf_overrides=self._model.hf_overrides | overrides)
+            self._logits[key] = self._fetch(versions, model, prefix)
         return predict(self._logits[key], self.declared | settings)
 
     def spread(self, values: Array) -> Array:
@@ -74,9 +73,8 @@ class Witness:
                 columns.setdefault(field.name, np.empty((len(versions), *values.shape[1:]), values.dtype))
                 columns[field.name][versions == version] = values
         sketch = Sketch(**columns)
-        generated, in_prompt = occurrences(
-            case, np.column_stack([case.token_ids[self.indices], sketch.ids]), self.indices
-        )
+        ids = np.column_stack([case.token_ids[self.indices], sketch.ids])
+        generated, in_prompt = occurrences(case, ids, self.indices)
         values = np.column_stack([sketch.own, sketch.logits])
         return Logits(values, sketch.counts, generated.astype(np.float32), (generated > 0) | in_prompt)
 

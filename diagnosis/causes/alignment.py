@@ -21,12 +21,11 @@ def find(case: Case) -> Finding | None:
 def _shifted(case: Case) -> Finding | None:
     for early in case.sides:
         late = case.other(early)
-        starts = {row: _shift_start(case, early, case.tokens_of(row)) for row in range(len(case.weights))}
-        shifted = np.arange(len(case.rows)) >= case.by_token(
-            [len(case.rows) if s is None else s for s in starts.values()]
-        )
+        shifted = np.zeros(len(case.rows), bool)
+        for tokens in map(case.tokens_of, range(len(case.weights))):
+            if (start := _shift_start(case, early, tokens)) is not None:
+                shifted[start : tokens.stop] = True
         rollouts = len(np.unique(case.rows[shifted]))
-        # One short stretch can line up by chance.
         if shifted.sum() < 3 * _LEAST_SHIFTED:
             continue
         side = _misplaced(case, shifted)
@@ -56,7 +55,9 @@ def _shift_start(case: Case, early: Scores, tokens: slice) -> int | None:
         np.cumsum((each * counted)[::-1])[::-1] for each in (*errors, errors[0] > errors[1] + 0.3)
     )
     start = int(np.argmax(as_is - shifted))
-    is_clear = len(ours) - start > _LEAST_SHIFTED and helped[start] >= 5 and shifted[start] < 0.5 * as_is[start]
+    # Among many rollouts, a short tail can line up by chance.
+    is_long = start <= 1 or len(ours) - start > 2 * _LEAST_SHIFTED
+    is_clear = is_long and helped[start] >= 5 and shifted[start] < 0.5 * as_is[start]
     return int(tokens.start + start) if is_clear else None
 
 

@@ -62,9 +62,8 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array) -> Iterator[tuple[Array, 
     cache, cached = DynamicCache(), np.empty(0, np.int64)
     # transformers renamed this argument.
     cache_name = "cache" if "cache" in inspect.signature(model.get_decoder().forward).parameters else "past_key_values"
-    size = WINDOW[model.device.type]
-    for start in range(0, len(tree.token_ids), size):
-        window = np.arange(start, min(start + size, len(tree.token_ids)))
+    for start, end in tree.windows(WINDOW[model.device.type]):
+        window = np.arange(start, end)
         keys = np.concatenate([cached, window])
         inputs = {
             "input_ids": to_device(model, tree.token_ids[None, window]),
@@ -73,9 +72,9 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array) -> Iterator[tuple[Array, 
             "use_cache": True,
             cache_name: cache,
         }
-        wanted = slice(*np.searchsorted(nodes, [start, start + size]))
+        wanted = slice(*np.searchsorted(nodes, [start, end]))
         yield from _run(model, inputs, nodes[wanted] - start, order[wanted])
-        kept = np.flatnonzero(tree.ends[keys] > start + size)
+        kept = np.flatnonzero(tree.ends[keys] > end)
         if len(kept) < len(keys):
             for layer in cache.layers:
                 layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]

@@ -1,6 +1,6 @@
 """Lays sequences out as a prefix tree, so that whatever they share is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,17 @@ class Tree:
     depths: Array  # [nodes]; the token's position in its sequences
     ends: Array  # [nodes]; where the node's descendants end
     paths: list[Array]  # for each sequence, the node of each of its tokens
+
+    def windows(self, size: int) -> Iterator[tuple[int, int]]:
+        """Ranges of at most `size` nodes, ended early where a branch begins: less is then attended to in vain."""
+        start, count = 0, len(self.token_ids)
+        while start + size < count:
+            middle = start + (size + 1) // 2
+            shallowest = int(self.depths[middle : start + size + 1].argmin())
+            end = middle + shallowest if shallowest else start + size
+            yield start, end
+            start = end
+        yield start, count
 
 
 def build_tree(sequences: Sequence[Array]) -> Tree:

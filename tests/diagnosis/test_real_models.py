@@ -58,6 +58,14 @@ def test_a_dump_without_a_temperature_still_shows_raw_logprobs(cases, tmp_path):
     assert (cause.code, cause.side) == ("raw-vs-processed", "candidate")
 
 
+def test_a_penalty_is_fitted_from_stretches_in_mid_rollout(cases, monkeypatch):
+    monkeypatch.setattr("rolltape.diagnosis.witness._PER_ROLLOUT", 24)
+    monkeypatch.setattr("rolltape.diagnosis.witness._LEAD", 0)
+    path = cases["presence-half-0"]["path"]
+    [cause] = diagnose(compare(f"{path}/baseline", f"{path}/candidate")).causes
+    assert (cause.code, cause.figures["presence_penalty"]) == ("sampling-params", 1.2)
+
+
 def test_a_model_that_cannot_be_loaded_only_skips_tests(cases, tmp_path):
     path = cases["noise-half-0"]["path"]
     diagnosis = diagnose(compare(f"{path}/baseline", f"{path}/candidate"), model=str(tmp_path))
