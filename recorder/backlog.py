@@ -2,13 +2,15 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rolltape.traces.columns import Array, list_column
 from rolltape.traces.journal import ENDS, STARTS, Steps
+
+_BEFORE_PROMPT = pa.struct(list(STARTS)[:-1])
 
 
 class Start(NamedTuple):
@@ -54,18 +56,16 @@ class Backlog:
 
     def to_steps(self, writer: int, forced: bool) -> Steps:
         """In a `forced` replay, a step's last column holds the engine's own pick and the entropy."""
-        return Steps(_starts(self.starts, writer), _table(self.ends, ENDS), _tokens(self.steps, forced))
+        return Steps(_starts(self.starts, writer), pa.array(self.ends, ENDS), _tokens(self.steps, forced))
 
 
-def _table(rows: list[Any], schema: pa.Schema) -> pa.Table:
-    return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema)))
-
-
-def _starts(starts: list[Start], writer: int) -> pa.Table:
+def _starts(starts: list[Start], writer: int) -> pa.StructArray:
     prompts = [start.prompt_token_ids for start in starts]
-    rows = [(start.key, start.id or f"{writer}-{start.key}", *start[2:-1], None) for start in starts]
+    rows = pa.array(
+        [(start.key, start.id or f"{writer}-{start.key}", *start[2:-1]) for start in starts], _BEFORE_PROMPT
+    )
     column = list_column(np.frombuffer(b"".join(prompts), np.int32), np.fromiter(map(len, prompts), np.int64))
-    return _table(rows, STARTS).set_column(len(STARTS) - 1, STARTS[-1], column)
+    return pa.StructArray.from_arrays([*rows.flatten(), column], fields=list(STARTS))
 
 
 def _tokens(steps: list[Step], forced: bool) -> dict[str, Array]:
@@ -74,7 +74,7 @@ def _tokens(steps: list[Step], forced: bool) -> dict[str, Array]:
     keys, versions, token_ids, logprobs, ranks = zip(*steps, strict=True)
     all_ids, all_logprobs = _stack(token_ids, -1), _stack(logprobs, -np.inf)
     tokens = {
-        "keys": np.concatenate(keys),
+        "keys": np.concatenate(keys, dtype=np.int32),
         "versions": np.repeat(np.array(versions, np.int32), list(map(len, keys))),
         "token_ids": all_ids[:, 0],
         "logprobs": all_logprobs[:, 0],
@@ -85,7 +85,7 @@ def _tokens(steps: list[Step], forced: bool) -> dict[str, Array]:
     if forced:
         tokens |= {"picked_ids": all_ids[:, -1], "entropies": all_logprobs[:, -1]}
     if ranks[0] is not None:
-        tokens["ranks"] = np.concatenate(ranks)
+        tokens["ranks"] = np.concatenate(ranks, dtype=np.int32)
     recorded = tokens["keys"] >= 0
     return tokens if recorded.all() else {name: values[recorded] for name, values in tokens.items()}
 

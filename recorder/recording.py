@@ -158,7 +158,8 @@ class Recording:
             self.tape.dropped[reason] += 1
             if not flight.start:
                 self.correct_end(flight, _ANY_LENGTH, PARTIAL)
-        self.flights.clear()
+        # A new dictionary, by which an adapter sees that the keys it has noted are void.
+        self.flights = {}
 
     def _prompt(self, prompt: Any) -> "tuple[array[int], str]":
         """The ids and their digest. A group's rollouts arrive together, and comparing is quicker than converting."""

@@ -29,7 +29,7 @@ class Tape:
         self.failure: str | None = None
         self.capped = False
         self._settings = settings
-        self._describe = describe
+        self._describe: Callable[[], Engine] | None = describe
         self._forced = forced
         self._queue: deque[Start | Step | End | Event] = deque()
         # Each of these two is written by one thread only, so neither needs a lock.
@@ -89,12 +89,14 @@ class Tape:
         put_bytes = self._put_bytes
         self._take_queued()
         if not self._live and not self.failure:
-            self._live = LiveWriter(self._settings.trace, self._describe())
-            # It refers to the engine, which this thread must not keep alive.
-            del self._describe
+            self._live = LiveWriter(self._settings.trace, Engine())
         self._save_dropped()
         if self.failure or not self._live:
             return
+        if self._describe:
+            self._live.writer.engine = self._describe()
+            self._live.writer.write_description()
+            self._describe = None  # it refers to the engine, which this thread must not keep alive
         self._live.writer.add_events(self._events)
         self._events = []
         if self._backlog:

@@ -1,5 +1,6 @@
 """Records the V1 engine at its scheduler, which every front end and both model runners go through."""
 
+import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import repeat
@@ -69,8 +70,8 @@ class V1Adapter(Adapter):
     def _hook(self) -> None:
         self._scheduler = scheduler = self.engine.scheduler
         self._keys: dict[str, int] = {}
-        self._keys_of = self.recording
-        self._last_rows: tuple[list[str] | None, Array, int] = (None, np.empty(0), 0)
+        self._keys_of = self.recording.flights
+        self._last_rows: tuple[list[str], Array, int] | None = None
         self._recently_ended = OrderedDict[str, Flight]()
         self.observe(scheduler, "add_request", after=self._added)
         self.observe(scheduler, "schedule", before=self._check_weights, after=self._scheduled)
@@ -90,7 +91,7 @@ class V1Adapter(Adapter):
         prompt = request.prompt_token_ids or []
         flight = self.recording.admit(request_id, request, prompt, params, _why_unreplayable(request))
         self._keys[request_id] = flight.key if flight else _UNRECORDED
-        self._last_rows = (None, *self._last_rows[1:])
+        self._last_rows = None
 
     def _check_weights(self, *_: Any, **__: Any) -> None:
         self._running = len(self._scheduler.running)
@@ -123,6 +124,9 @@ class V1Adapter(Adapter):
     def _record_tokens(self, delivered: list[list[Any]], scheduled: Any, sampled: Any) -> None:
         count = sum(map(len, delivered))
         if not count or sampled.logprobs is None:
+            flights = self.recording.flights
+            if any(output.new_token_ids and output.request_id in flights for batch in delivered for output in batch):
+                raise NotImplementedError("the engine computed no logprobs for a recorded request")
             return
         token_ids, logprobs, ranks = sampled.logprobs[:3]
         keys, expected = self._row_keys(sampled.req_ids)
@@ -133,18 +137,21 @@ class V1Adapter(Adapter):
 
     def _row_keys(self, request_ids: list[str]) -> tuple[Array, int]:
         """The key of each row's rollout, and how many of the rows' requests the engine still has."""
-        if request_ids != self._last_rows[0] or self._keys_of is not self.recording:
-            self._forget_unrecorded()
-            keys = np.fromiter(map(self._keys.get, request_ids, repeat(_GONE)), np.int64, len(request_ids))
-            self._last_rows = (list(request_ids), keys, int(np.count_nonzero(keys != _GONE)))
+        self._forget_unrecorded()
+        if not self._last_rows or request_ids != self._last_rows[0]:
+            found = list(map(self._keys.get, request_ids, repeat(_GONE)))
+            # struct converts a list several times faster than numpy does.
+            keys = np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)
+            self._last_rows = (list(request_ids), keys, len(found) - (keys == _GONE).tobytes().count(1))
         return self._last_rows[1:]
 
     def _forget_unrecorded(self) -> None:
-        """Keys start again in a new recording, so those of an earlier one must not reach it."""
-        if self._keys_of is not self.recording:
-            self._keys_of, flights = self.recording, self.recording.flights
+        """After a recording has let go of its rollouts, or another has begun, their keys must not be used again."""
+        if self._keys_of is not self.recording.flights:
+            self._keys_of = flights = self.recording.flights
             self._keys = {name: flights[name].key if name in flights else _UNRECORDED for name in self._keys}
             self._recently_ended.clear()
+            self._last_rows = None
 
     def _delivered_keys(self, delivered: list[list[Any]], sampled: Any) -> Array:
         """Leaves out what the scheduler discarded: samples from partial prefills, rejected drafts, stale steps."""
@@ -158,7 +165,7 @@ class V1Adapter(Adapter):
                     if count > 1 and isinstance(first_rows, range):
                         raise NotImplementedError("this vLLM gives no logprobs for speculative tokens")
                     keys[row : row + count] = [self._keys[output.request_id]] * count
-        return np.array(keys, np.int64)
+        return np.array(keys, np.int32)
 
     def _end_finished(self) -> None:
         for request_id in self._scheduler.finished_req_ids:
@@ -166,7 +173,7 @@ class V1Adapter(Adapter):
             # An id can be in use again already.
             if (current and not current.is_finished()) or self._keys.pop(request_id, None) is None:
                 continue
-            self._last_rows = (None, *self._last_rows[1:])
+            self._last_rows = None
             if flight := self.recording.flights.get(request_id):
                 request, flight.request = flight.request, None
                 self.recording.end(request_id, request.num_output_tokens, str(request.get_finished_reason()))

@@ -30,8 +30,10 @@ def flat_values(column: pa.ListArray) -> Array:
 
 def list_column(values: Array | pa.Array, lengths: Array, absent: Array | None = None) -> pa.ListArray:
     """Cuts flat values into lists. Rows that are `absent` must have length 0 and become null."""
+    if len(values) >= 2**31:
+        raise OverflowError("too many values for one Arrow batch")
     mask = None if absent is None else pa.array(absent)
-    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), values, mask=mask)
+    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths).astype(np.int32)), values, mask=mask)
 
 
 def token_count(batch: pa.RecordBatch) -> int:

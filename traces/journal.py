@@ -10,21 +10,20 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rolltape.traces.columns import Array, flat_values, list_column, offsets_of
 from rolltape.traces.schema import END_FIELDS, PARTIAL, ROLLOUTS, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
 
 # A key numbers a writer's rollouts. An end's length cuts off tokens that were sampled but never delivered.
-STARTS = pa.schema([("key", pa.int64()), *START_FIELDS])
-ENDS = pa.schema([("key", pa.int64()), ("length", pa.int32()), *END_FIELDS])
-_PER_TOKEN = [pa.field("keys", pa.list_(pa.int64())), pa.field("versions", pa.list_(pa.int32())), *TOKEN_FIELDS]
+STARTS = pa.struct([("key", pa.int32()), *START_FIELDS])
+ENDS = pa.struct([("key", pa.int32()), ("length", pa.int32()), *END_FIELDS])
+_PER_TOKEN = [pa.field("keys", pa.list_(pa.int32())), pa.field("versions", pa.list_(pa.int32())), *TOKEN_FIELDS]
 # One row a frame. `stored` counts the rollouts that were in segments when this journal began.
 JOURNAL = pa.schema(
     [
         ("stored", pa.int64()),
-        ("starts", pa.list_(pa.struct(STARTS))),
-        ("ends", pa.list_(pa.struct(ENDS))),
+        ("starts", pa.list_(STARTS)),
+        ("ends", pa.list_(ENDS)),
         *_PER_TOKEN,
         *TOP_FIELDS,
     ]
@@ -50,19 +49,19 @@ def join_tokens(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
 
 @dataclass(frozen=True)
 class Steps:
-    starts: pa.Table
-    ends: pa.Table
+    starts: pa.StructArray
+    ends: pa.StructArray
     tokens: dict[str, Array]  # by journal column: [tokens], or [tokens, width] for top-k
 
     @classmethod
     def empty(cls) -> Self:
-        dtypes = {"keys": np.int64, "versions": np.int32, "token_ids": np.int32, "logprobs": np.float32}
-        return cls(STARTS.empty_table(), ENDS.empty_table(), {name: np.empty(0, kind) for name, kind in dtypes.items()})
+        dtypes = {"keys": np.int32, "versions": np.int32, "token_ids": np.int32, "logprobs": np.float32}
+        return cls(pa.array([], STARTS), pa.array([], ENDS), {name: np.empty(0, kind) for name, kind in dtypes.items()})
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        starts = pa.concat_tables([part.starts for part in parts])
-        ends = pa.concat_tables([part.ends for part in parts])
+        starts = pa.concat_arrays([part.starts for part in parts])
+        ends = pa.concat_arrays([part.ends for part in parts])
         return cls(starts, ends, join_tokens([part.tokens for part in parts]))
 
     @classmethod
@@ -71,44 +70,43 @@ class Steps:
         tokens = {name: flat_values(batch[name]) for name in present}
         for name in tokens.keys() & _TOP_PADDING.keys():
             tokens[name] = tokens[name].reshape(len(tokens["keys"]), -1)
-        starts, ends = (pa.Table.from_struct_array(batch[name].flatten()) for name in ("starts", "ends"))
-        return cls(starts, ends, tokens)
+        return cls(batch["starts"].flatten(), batch["ends"].flatten(), tokens)
 
     def to_batch(self, stored: int) -> pa.RecordBatch:
         values = {name: pa.array(array.ravel()) for name, array in self.tokens.items() if array.size or array.ndim == 1}
-        for name, table in (("starts", self.starts), ("ends", self.ends)):
-            values[name] = pa.StructArray.from_arrays(_arrays(table), fields=list(table.schema))
-        columns = {name: list_column(flat, np.array([len(flat)])) for name, flat in values.items()}
-        columns["stored"] = pa.array([stored], pa.int64())
-        return _batch(columns, JOURNAL, 1)
+        values |= {"starts": self.starts, "ends": self.ends}
+        whole = {size: pa.array(np.array([0, size], np.int32)) for size in set(map(len, values.values()))}
+        columns = {name: pa.ListArray.from_arrays(whole[len(flat)], flat) for name, flat in values.items()}
+        return _batch(columns | {"stored": pa.array([stored], pa.int64())}, JOURNAL, 1)
 
     @property
     def size(self) -> int:
         """Prompt and generated tokens: a measure of memory."""
-        prompts = pc.sum(pc.list_value_length(self.starts["prompt_token_ids"])).as_py()
-        return len(self.tokens["keys"]) + (prompts or 0)
+        return len(self.tokens["keys"]) + len(self.starts.field("prompt_token_ids").values)
+
+    @property
+    def ended(self) -> Array:
+        return _keys(self.ends)
 
     def without(self, keys: Array) -> Self:
-        starts, ends = (table.filter(~np.isin(table["key"].to_numpy(), keys)) for table in (self.starts, self.ends))
+        starts, ends = (rows.filter(~np.isin(_keys(rows), keys)) for rows in (self.starts, self.ends))
         # Tokens whose rollout never started, or is already stored, go too.
-        rows = np.flatnonzero(np.isin(self.tokens["keys"], starts["key"].to_numpy()))
+        rows = np.flatnonzero(np.isin(self.tokens["keys"], _keys(starts)))
         return type(self)(starts, ends, {name: array.take(rows, axis=0) for name, array in self.tokens.items()})
 
     def assemble(self, only: Array | None = None) -> pa.RecordBatch:
         """Sorts the tokens into rollouts, all or `only` those with these keys. One that has no end is partial."""
-        started = self.starts["key"].to_numpy()
+        started = _keys(self.starts)
         rows = np.argsort(started)
-        starts = self.starts.take(rows if only is None else rows[np.isin(started[rows], only)])
+        starts = _columns(self.starts.take(rows if only is None else rows[np.isin(started[rows], only)]))
         keys = starts["key"].to_numpy()
         # A later end corrects an earlier one.
-        last_ends = {key: row for row, key in enumerate(self.ends["key"].to_numpy().tolist())}
-        ends = self.ends.take(pa.array([last_ends.get(key) for key in keys.tolist()], pa.int64()))
+        last_ends = {key: row for row, key in enumerate(self.ended.tolist())}
+        ends = _columns(self.ends.take(pa.array([last_ends.get(key) for key in keys.tolist()], pa.int64())))
         order, lengths = self._rollout_order(keys, ends["length"].fill_null(2**31 - 1).to_numpy())
         tokens = {name: array.take(order, axis=0) for name, array in self.tokens.items() if name != "keys"}
 
-        columns = dict(zip(starts.column_names, _arrays(starts), strict=True))
-        columns["finish_reason"] = ends["finish_reason"].fill_null(PARTIAL).combine_chunks()
-        columns["preempted_at"] = ends["preempted_at"].combine_chunks()
+        columns = starts | ends | {"finish_reason": ends["finish_reason"].fill_null(PARTIAL)}
         columns |= _version_spans(tokens.pop("versions"), lengths)
         columns |= _top_columns(tokens, lengths, starts["top_k"].to_numpy())
         columns |= {f.name: list_column(tokens[f.name], lengths) for f in TOKEN_FIELDS if f.name in tokens}
@@ -117,13 +115,12 @@ class Steps:
     def _rollout_order(self, keys: Array, limits: Array) -> tuple[Array, Array]:
         """The token rows of these rollouts, one rollout after another, and the length of each."""
         token_keys = self.tokens["keys"]
-        lowest = token_keys.min(initial=keys.min(initial=2**62))
+        lowest = token_keys.min(initial=keys.min(initial=2**31 - 1))
         relative = token_keys - lowest
         # numpy radix-sorts 16-bit integers, many times faster than wider ones.
         order = np.argsort(relative.astype(np.min_scalar_type(relative.max(initial=0))), kind="stable")
-        ordered = token_keys[order]
-        firsts = np.searchsorted(ordered, keys)
-        lengths = np.minimum(np.searchsorted(ordered, keys, side="right") - firsts, limits)
+        firsts, ends = (np.searchsorted(token_keys, keys, side, sorter=order) for side in ("left", "right"))
+        lengths = np.minimum(ends - firsts, limits)
         if lengths.sum() < len(order):
             offsets = offsets_of(lengths)
             order = order[np.arange(offsets[-1]) + np.repeat(firsts - offsets[:-1], lengths)]
@@ -150,8 +147,13 @@ def _top_columns(tokens: dict[str, Array], lengths: Array, top_k: Array) -> dict
     return columns
 
 
-def _arrays(table: pa.Table) -> list[pa.Array]:
-    return [column.combine_chunks() for column in table.columns]
+def _keys(rows: pa.StructArray) -> Array:
+    keys: Array = rows.field("key").to_numpy()
+    return keys
+
+
+def _columns(rows: pa.StructArray) -> dict[str, pa.Array]:
+    return {field.name: column for field, column in zip(rows.type, rows.flatten(), strict=True)}
 
 
 def _batch(columns: dict[str, pa.Array], schema: pa.Schema, rows: int) -> pa.RecordBatch:

@@ -29,9 +29,10 @@ class LiveWriter:
         self._added = 0
 
     def append(self, steps: Steps) -> None:
-        if self._added > max(BATCH_TOKENS, 2 * self._carried) or len(self._held) > _MAX_JOURNAL_FRAMES:
+        # Rarely enough that carrying the rollouts in flight over to the next journal costs little.
+        if self._added > max(4 * BATCH_TOKENS, self._carried) or len(self._held) > _MAX_JOURNAL_FRAMES:
             # Before these steps, which may still correct the end of a rollout in the last ones.
-            self._store_ended(sparing=steps.ends["key"].to_numpy())
+            self._store_ended(sparing=steps.ended)
         journal = self._journal or self._begin_journal()
         journal.append(steps.to_batch(self.writer.stored))
         self._held.append(steps)
@@ -46,7 +47,7 @@ class LiveWriter:
 
     def _store_ended(self, sparing: Array) -> None:
         held = Steps.join(self._held)
-        ended = np.setdiff1d(held.ends["key"].to_numpy(), sparing)
+        ended = np.setdiff1d(held.ended, sparing)
         self._store(held, ended)
         self._held = [held.without(ended)]
         self._carried, self._added = self._held[0].size, 0

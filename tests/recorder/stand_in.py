@@ -59,7 +59,7 @@ def open_tape(path, **settings):
 
 
 if __name__ == "__main__":
-    live.BATCH_TOKENS = 2000  # so that kills also land while rollouts move from the journal to a segment
+    live.BATCH_TOKENS = 500  # so that kills also land while rollouts move from the journal to a segment
     for tokens in feed(open_tape(sys.argv[1])):
         print(time.time(), tokens, flush=True)
         time.sleep(0.002)

@@ -31,7 +31,7 @@ from tests.support import cli, cli_json
 @pytest.fixture(autouse=True)
 def quick_flushes(monkeypatch):
     monkeypatch.setattr(tape_module, "FLUSH_SECONDS", 0.01)
-    monkeypatch.setattr(live, "BATCH_TOKENS", 2000)
+    monkeypatch.setattr(live, "BATCH_TOKENS", 500)
 
 
 def wait_until(condition):
