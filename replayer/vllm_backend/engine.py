@@ -92,7 +92,9 @@ def start_engine(job: Job, timeline: Timeline, reporter: Reporter) -> LiveEngine
     set_variables(job)
     fitted, lost = fit_arguments(job)
     plugin.install()
-    arguments = {"tokenizer": job.model} | fitted | {"model": timeline.checkpoint(timeline.versions[0])}
+    without_tokenizer = bool(job.recorded.config.get("model_config.skip_tokenizer_init"))
+    defaults = {"tokenizer": job.model, "skip_tokenizer_init": without_tokenizer}
+    arguments: dict[str, Any] = defaults | fitted | {"model": timeline.checkpoint(timeline.versions[0])}
     float32_head = take_head_dtype(arguments)
     if float32_head and weights.has_float32_head():
         arguments["hf_overrides"] = arguments.get("hf_overrides", {}) | {"head_dtype": "float32"}

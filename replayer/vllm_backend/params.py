@@ -30,7 +30,7 @@ def translate(rollout: Rollout, forced: bool) -> tuple[dict[str, Any], list[str]
     values["top_k"] = values.get("top_k") or -1
     if "logit_bias" in values:
         values["logit_bias"] = {int(token): bias for token, bias in values["logit_bias"].items()}
-    lost = []
+    lost: list[str] = []
     if grammar := values.pop("structured_outputs", None) or values.pop("guided_decoding", None):
         name = "structured_outputs" if "structured_outputs" in fields else "guided_decoding"
         values[name] = _grammar(name, grammar, lost)

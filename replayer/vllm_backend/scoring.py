@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -87,8 +88,8 @@ class Scorer(ReplayLoop):
         if len(rollout.spans()) > 1 and not self.job.cold:
             self.reporter.not_reproduced("the KV that they kept across a weight update", rollout.id)
         unscored = dict.fromkeys(["unknown", "picked_ids", "top_ids", "top_logprobs", "cached_tokens", "preempted_at"])
-        scored = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-        self._writer.add(dataclasses.replace(rollout, **unscored | scored))
+        scored: dict[str, Any] = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+        self._writer.add(dataclasses.replace(rollout, **{**unscored, **scored}))
 
     def _update_to(self, version: int) -> None:
         self.engine.switch_to(version)

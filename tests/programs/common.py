@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OTHER_WEIGHTS = "HuggingFaceTB/SmolLM2-135M"
 
 
 def options():
@@ -46,10 +45,7 @@ def keep_weights_loadable():
     )
 
 
-def checkpoint(name):
-    from huggingface_hub import hf_hub_download
+def checkpoint(folder):
     from safetensors.torch import load_file
 
-    return load_file(
-        Path(name, "model.safetensors") if Path(name).is_dir() else hf_hub_download(name, "model.safetensors")
-    )
+    return load_file(Path(folder, "model.safetensors"))

@@ -15,6 +15,7 @@ REQUESTS = {
     "penalties": ("la la la la", {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logprobs": 0}),
     "bias": ("Hello", {"logit_bias": {2: 30.0}, "min_tokens": 4, "logprobs": 0}),
     "grammar": ("The year was ", {**grammar(json={"type": "array", "items": {"type": "integer"}}), "logprobs": 0}),
+    "allowed": ("Pick one:", {"allowed_token_ids": [100, 200, 300], "logprobs": 0}),
     "long": (STORY, {"logprobs": 0}),
 }
 

@@ -1,0 +1,57 @@
+"""vLLM forces asynchronous scheduling off on a CPU, so its real scheduler is driven here with made-up samples."""
+
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "in_engine"))
+
+from common import options, save
+from scheduler import DrivenEngine
+from vllm import LLM
+
+import rolltape
+from rolltape.recorder import tape
+
+if __name__ == "__main__":
+    folder, arguments = options()
+    asynchronous = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
+    llm = LLM(
+        **arguments, scheduler_cls=asynchronous, enforce_eager=True, max_model_len=1024, max_num_batched_tokens=1024
+    )
+    engine, delivered = DrivenEngine(llm, mean_length=20, batch=16, in_flight=2), defaultdict(list)
+
+    def run(steps):
+        for _ in range(steps):
+            engine.refill()
+            for output in engine.step():
+                logprobs = output.new_logprobs.logprobs[:, 0].tolist() if output.new_token_ids else []
+                delivered[output.request_id] += zip(output.new_token_ids, logprobs, strict=True)
+
+    run(30)
+    # Unpaused: the step in flight still used the old weights.
+    llm.collective_rpc(lambda worker: worker.model_runner.model.lm_head.weight.data.add_(1))
+    run(1)
+    before_update = {name: len(tokens) for name, tokens in delivered.items()}
+    run(30)
+    engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    run(30)
+    rolltape.stop_recording(llm)
+    save(folder, "received", {"delivered": delivered, "before_update": before_update})
+
+    rolltape.start_recording(folder / "overflowing", llm)
+    run(40)
+    tape.MAX_UNSAVED_BYTES, bound = -1, tape.MAX_UNSAVED_BYTES
+    run(6)
+    tape.MAX_UNSAVED_BYTES = bound
+    run(40)
+    rolltape.start_recording(folder / "sampled", llm, rate=0.5)
+    run(200)
+    rolltape.start_recording(folder / "faulty", llm)
+    run(40)
+    engine.core.rolltape_adapter.recording.step = None
+    run(40)
+    rolltape.stop_recording(llm)
+    save(folder, "finally_received", delivered)

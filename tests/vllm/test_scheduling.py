@@ -1,0 +1,109 @@
+"""Chunked prefill, preemption, speculation, tensor parallelism, asynchronous scheduling and Model Runner V2."""
+
+import json
+import sysconfig
+
+import pytest
+
+from rolltape import Trace, compare, replay
+from tests.engines import IN_PROCESS, V0, V18, V32, assert_trace_is_what_was_received, record
+from tests.interpreted import interpreted_environment
+from tests.tiny import write_model
+
+pytestmark = pytest.mark.engine
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+
+
+def assert_replays(trace, into, **options):
+    comparison = compare(trace, replay(trace, into, **options))
+    assert comparison.summary.tokens == trace.token_count
+    assert comparison.metrics["max_abs_diff"] < 1e-3
+    return comparison.candidate
+
+
+def was_preempted(trace):
+    return any(rollout.preempted_at is not None for rollout in trace.rollouts())
+
+
+# 0.8.5's CPU build cannot chunk a prefill.
+WHOLE_PREFILLS = {"enable_chunked_prefill": False, "max_num_batched_tokens": 512}
+
+
+@pytest.mark.parametrize(("engine", "blocks", "arguments"), [(V0, 26, WHOLE_PREFILLS), (V18, 5, {})])
+def test_chunked_prefill_and_preemption(engine, blocks, arguments, tiny, tmp_path):
+    crowded = {"num_gpu_blocks_override": blocks}
+    trace, received = record(tmp_path, engine, "crowded", model=tiny[0], dtype="float32", **crowded, **arguments)
+    assert_trace_is_what_was_received(trace, received)
+    assert was_preempted(trace)
+    assert was_preempted(assert_replays(trace, tmp_path / "forced", engine=engine, settings=crowded))
+
+
+def test_speculative_steps_of_several_tokens(tiny, tmp_path):
+    trace, received = record(tmp_path, V32, "crowded", env={}, model=tiny[0], dtype="float32", speculative_config=NGRAM)
+    assert_trace_is_what_was_received(trace, received)
+    assert json.loads((tmp_path / "steps.json").read_text())["most_tokens"] > 1
+    replayed = assert_replays(trace, tmp_path / "forced", engine=V32)
+    assert "speculative_config" in str(replayed.replay["not_reproduced"])
+
+
+@pytest.mark.parametrize(("official", "version"), [(None, "0.32.0"), ("0.36.0", "0.36.0")])
+def test_model_runner_v2(official, version, tmp_path):
+    engine = str(interpreted_environment(tmp_path / "environment", official))
+    model = write_model(tmp_path / "model", vocabulary=512)
+    arguments = {"skip_tokenizer_init": True, "logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 4}
+    trace, received = record(tmp_path, engine, "crowded", model=model, dtype="float32", tokens=8, **arguments)
+    assert (trace.engine.version, trace.engine.runner) == (version, "MR2")
+    assert trace.engine.config["scheduler_config.async_scheduling"]
+    assert_trace_is_what_was_received(trace, received)
+    assert was_preempted(trace)
+    assert_replays(trace, tmp_path / "forced", engine=engine)
+    if official:
+        assert_replays(trace, tmp_path / "scored", engine=engine, mode="score")
+
+
+@pytest.fixture(scope="module")
+def driven(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("asynchronous")
+    return folder, *record(folder, V18, "asynchronous", model=tiny[0])
+
+
+def tokens_of(rollout):
+    return [list(pair) for pair in zip(rollout.token_ids.tolist(), rollout.logprobs.tolist(), strict=True)]
+
+
+def test_asynchronous_scheduling_stamps_each_token_with_the_weights_that_it_was_scheduled_under(driven):
+    _, trace, received = driven
+    for rollout in trace.rollouts():
+        assert tokens_of(rollout) == received["delivered"].get(rollout.request_id, [])
+        old_tokens = rollout.spans().get(0, (0, 0))[1]
+        assert old_tokens == received["before_update"].get(rollout.request_id, 0)
+    assert any(len(rollout.spans()) == 2 for rollout in trace.rollouts())
+    assert was_preempted(trace)
+
+
+@pytest.mark.parametrize(("name", "reason"), [("overflowing", "the disk was too slow"), ("faulty", "recorder failed")])
+def test_a_recorder_in_trouble_counts_its_losses_and_keeps_nothing_wrong(driven, name, reason):
+    trace, delivered = Trace(driven[0] / name), json.loads((driven[0] / "finally_received.json").read_text())
+    ((why, count),) = trace.dropped.items()
+    assert reason in why
+    assert count >= 16
+    for rollout in trace.rollouts():
+        whole = delivered.get(rollout.request_id, [])
+        assert tokens_of(rollout) == (whole[: len(rollout.token_ids)] if rollout.finish_reason == "partial" else whole)
+
+
+def test_a_sampling_rate_keeps_groups_whole(driven):
+    groups = Trace(driven[0] / "sampled").table().group_by("group").aggregate([("id", "count")])["id_count"].to_pylist()
+    last = max(int(rollout.id.split("-")[1]) for rollout in Trace(driven[0] / "sampled").rollouts())
+    assert set(groups[:-1]) == {8}
+    assert 0.2 < sum(groups) / last < 0.8
+
+
+def test_ray_actors_share_one_trace(tiny, tmp_path):
+    # Ray comes from the tests' own environment, behind the engine's packages.
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.path.append({sysconfig.get_path('platlib')!r})")
+    trace, received = record(tmp_path, V18, "actors", env=IN_PROCESS | {"PYTHONPATH": str(tmp_path)}, model=tiny[0])
+    assert_trace_is_what_was_received(trace, received)
+    assert sorted(rollout.id for rollout in trace.rollouts()) == ["0-0", "0-1", "1-0", "1-1"]
+    assert [rollout.unreplayable for rollout in trace.rollouts()].count("prompt embeddings") == 2

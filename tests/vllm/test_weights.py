@@ -1,0 +1,123 @@
+"""Weight updates under rollouts in flight: recorded at the exact token, and repeated by a replay."""
+
+import numpy as np
+import pytest
+
+from rolltape import RolltapeError, Trace, compare, replay
+from tests.engines import V0, V18, assert_trace_is_what_was_received, record
+from tests.tiny import write_adapter
+
+pytestmark = pytest.mark.engine
+
+
+def details(trace, kind):
+    return [event.details for source in trace.sources for event in source.events if event.kind == kind]
+
+
+def by_request(trace):
+    return {rollout.request_id.split("-")[0]: rollout for rollout in trace.rollouts()}
+
+
+@pytest.fixture(scope="module", params=[V0, V18])
+def updated(request, tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("updates")
+    return (
+        request.param,
+        folder,
+        *record(folder, request.param, "updates", model=tiny[0], updated=tiny[1], dtype="float32"),
+    )
+
+
+def test_each_way_of_updating_makes_one_version_at_the_exact_token(updated):
+    engine, _, trace, received = updated
+    assert_trace_is_what_was_received(trace, received)
+    rollouts = by_request(trace)
+    starts = [start for start, _ in rollouts["spanning"].spans().values()]
+    assert starts == next(reply["lengths_at_updates"] for reply in received if "lengths_at_updates" in reply)
+    assert [update["via"] for update in details(trace, "weights")] == [
+        "receive_weight_update",
+        "fingerprint",
+        "load_weights",
+    ]
+    assert all(update["exact"] and update["cached_kv_outlived"] for update in details(trace, "weights"))
+    assert details(trace, "label") == [{"label": "40"}, {"label": "final"}]
+    assert len(details(trace, "cache_reset")) == 2
+    if engine != V0:  # whose CPU build has no prefix cache
+        assert details(trace, "cache_reset") == [{"succeeded": False}, {"succeeded": True}]
+        assert (rollouts["cached"].cached_tokens, rollouts["early"].cached_tokens) == (128, 0)
+    assert (rollouts["aborted"].finish_reason, len(rollouts["aborted"].token_ids)) == ("abort", 3)
+
+
+def test_recording_stops_and_starts_from_python(updated):
+    _, folder, trace, _ = updated
+    assert (trace.rollout_count, Trace(folder / "second").rollout_count) == (4, 1)
+
+
+def test_a_replay_repeats_the_updates_and_a_cold_one_shows_the_stale_cache(updated, tiny, tmp_path):
+    engine, _, trace, _ = updated
+    weights = [str(checkpoint) for checkpoint in tiny * 2]
+    faithful = replay(trace, tmp_path / "faithful", engine=engine, weights=weights)
+    assert compare(trace, faithful).metrics["max_abs_diff"] < 1e-4
+    assert {r.id: r.spans() for r in faithful.rollouts()} == {r.id: r.spans() for r in trace.rollouts()}
+
+    cold = compare(trace, replay(trace, tmp_path / "cold", engine=engine, weights=weights, cold=True))
+    rollouts = by_request(trace)
+    first = {name: cold.pair(rollout.id).first_divergence for name, rollout in rollouts.items()}
+    stale = {"cached": None if engine == V0 else 0, "spanning": rollouts["spanning"].spans()[1][0]}
+    assert first == {"early": None, "aborted": None} | stale
+
+
+@pytest.fixture(scope="module")
+def pipelined(tmp_path_factory, tiny):
+    spawn = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    return record(
+        tmp_path_factory.mktemp("pipeline"), V18, "pipeline", env=spawn, model=tiny[0], updated=tiny[1], dtype="float32"
+    )
+
+
+def test_an_async_engine_updated_as_pipelinerl_does_it(pipelined):
+    trace, received = pipelined
+    assert_trace_is_what_was_received(trace, received)
+    assert [event.kind for event in trace.sources[0].events] == ["pause", "resume", "weights", "label"]
+    assert details(trace, "pause") == [{"mode": "keep", "clear_cache": False}]
+    assert details(trace, "label") == [{"label": "17"}]
+
+
+def test_scoring_each_span_under_each_checkpoint_proves_the_boundary(pipelined, tiny, tmp_path):
+    trace, _ = pipelined
+    rollout = by_request(trace)["r0"]
+    boundary = rollout.spans()[1][0]
+
+    def first_divergence(name, **options):
+        return compare(trace, replay(trace, tmp_path / name, **options)).pair(rollout.id).first_divergence
+
+    old, new = map(str, tiny)
+    assert first_divergence("old", engine="transformers", weights=[old, old], other_weights=True) == boundary
+    assert first_divergence("new", engine="transformers", weights=[new, new], other_weights=True) == 0
+    assert first_divergence("both", engine=V18, weights=[old, new]) is None
+
+
+def test_other_weights_are_refused_rather_than_reported_as_a_divergence(pipelined, tiny, tmp_path):
+    with pytest.raises(RolltapeError, match="does not hold the weights that were recorded as version 1"):
+        replay(pipelined[0], tmp_path / "wrong", engine=V18, weights=[str(tiny[0])] * 2)
+
+
+def test_a_lora_adapter_reloaded_in_place_is_a_new_version(tiny, tmp_path):
+    first, second = (write_adapter(tmp_path / f"adapter-{seed}", seed) for seed in (0, 1))
+    trace, received = record(tmp_path, V18, "adapters", model=tiny[0], dtype="bfloat16", adapters=[first, second])
+    assert_trace_is_what_was_received(trace, received)
+    assert received[0]["logprobs"] != received[1]["logprobs"]
+    assert [list(rollout.spans()) for rollout in trace.rollouts()] == [[0], [1]]
+    replayed = replay(trace, tmp_path / "replayed", engine=V18, weights=[str(first), str(second)])
+    assert compare(trace, replayed).verdict == "identical"
+
+
+def test_a_float32_head_on_a_release_that_lacks_the_setting(pipelined, tiny, tmp_path):
+    def share_of_gaps_on_the_bfloat16_grid(name, **settings):
+        options = {"weights": list(map(str, tiny)), "settings": {"dtype": "bfloat16"} | settings, "limit": 1}
+        (rollout,) = replay(pipelined[0], tmp_path / name, engine=V18, **options).rollouts()
+        gaps = 64 * np.diff(rollout.top_logprobs)
+        return np.mean(np.abs(gaps - gaps.round()) < 1e-3)
+
+    assert share_of_gaps_on_the_bfloat16_grid("plain") > 0.9
+    assert share_of_gaps_on_the_bfloat16_grid("float32", head_dtype="float32") < 0.1
