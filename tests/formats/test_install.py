@@ -1,6 +1,7 @@
 """rolltape as users get it: built, and installed outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -71,8 +72,18 @@ def test_the_demo_runs_from_a_git_url(source, tmp_path):
     assert "raw-vs-processed" in run_demo_from(f"git+{repository.as_uri()}", tmp_path)
 
 
-@pytest.mark.parametrize("engine", [V0, V18, V32])
-def test_installing_moves_nothing_in_an_engine_environment(wheel, engine):
-    plan = run(find_uv_bin(), "pip", "install", "--dry-run", "--python", prepare(engine).python, wheel)
+def moved_by_installing(wheel, engine, *options):
+    plan = run(find_uv_bin(), "pip", "install", "--dry-run", "--python", prepare(engine).python, wheel, *options)
     assert " + rolltape" in plan
-    assert "\n - " not in plan
+    return set(re.findall(r"^ - ([\w.-]+)", plan, re.MULTILINE))
+
+
+@pytest.mark.parametrize("engine", [V18, V32])
+def test_installing_moves_nothing_in_an_engine_environment(wheel, engine):
+    assert moved_by_installing(wheel, engine) == set()
+
+
+def test_installing_beside_the_oldest_engine(wheel):
+    """Installers take the newest Textual, which needs a newer Rich and Pygments than April 2025 had."""
+    assert moved_by_installing(wheel, V0) <= {"rich", "pygments"}
+    assert moved_by_installing(wheel, V0, "textual<5") == set()

@@ -13,7 +13,7 @@ import pytest
 
 import rolltape
 from rolltape.replayer.environments import prepare
-from tests.engines import V18
+from tests.engines import IN_PROCESS, V18
 from tests.formats.dumps import NEMO_RL, PRIME_RL, import_lines, write_lines
 from tests.support import cli, make_rollout, write_trace
 
@@ -52,7 +52,9 @@ def test_api_on_traces(tmp_path):
 def test_api_on_engines():
     Path("app.py").write_text(examples("api.md", "Record"))
     engine = prepare(V18)
-    subprocess.run([engine.python, "app.py"], env=engine.variables() | {"TORCHDYNAMO_DISABLE": "1"}, check=True)
+    subprocess.run(
+        [engine.python, "app.py"], env=engine.variables() | IN_PROCESS | {"TORCHDYNAMO_DISABLE": "1"}, check=True
+    )
     [source] = rolltape.Trace("recorded").sources
     assert source.finished
     assert "step-0" in [event.details.get("label") for event in source.events]

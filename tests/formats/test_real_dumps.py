@@ -7,9 +7,9 @@ import pytest
 
 from rolltape.traces.importers.dumps import import_dumps
 from rolltape.traces.reader import Trace
-from tests.engines import V18
+from tests.engines import V18, run
 from tests.formats.dumps import listed
-from tests.support import MODEL, cli
+from tests.support import MODEL
 
 pytestmark = pytest.mark.engine
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engine
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     program = ["python", Path(__file__).with_name("write_dumps.py"), folder, MODEL]
-    cli("record", "-o", folder / "recorded", "--engine", V18, "--", *program, env={"TORCHDYNAMO_DISABLE": "1"})
+    run("record", "-o", folder / "recorded", "--engine", V18, "--", *program, env={"TORCHDYNAMO_DISABLE": "1"})
     return folder
 
 
