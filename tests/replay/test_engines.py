@@ -1,6 +1,5 @@
-"""The driver, the HTTP back end and bisect on real vLLM."""
+"""The driver, the HTTP back end and bisect on real vLLM, with a tiny model."""
 
-import json
 import shlex
 import socket
 import subprocess
@@ -16,30 +15,30 @@ from rolltape.analysis.comparison import compare
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
-from tests.engines import V0, V18
+from tests.engines import V0, V18, record
 from tests.replay.running import are_gone, started, wait_for, whole_rollouts
-from tests.support import MODEL, OTHER_WEIGHTS, cli, cli_json, make_rollout, write_trace
+from tests.support import cli, cli_json, make_rollout, write_trace
+from tests.tiny import write_model
 
 pytestmark = pytest.mark.engine
-PROGRAM = Path(__file__).parents[1] / "programs" / "offline.py"
 
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recording")
+    model = write_model(folder / "model")
     # V0 applies min_p after top-p and V1 before it, which no setting changes.
     # The CPU build of 0.18.1 dies on a grammar.
-    arguments = json.dumps({"without": ["truncated", "grammar"]})
-    cli("record", "-o", folder / "baseline", "--engine", V0, "--", "python", PROGRAM, folder, arguments)
-    return Trace(folder / "baseline")
+    record(folder, V0, "offline", model=model, without=["truncated", "grammar"])
+    return Trace((folder / "trace").rename(folder / "baseline"))
 
 
 @contextmanager
-def vllm_serve(spec, log, *flags):
+def vllm_serve(spec, model, log, *flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, environment = f"http://127.0.0.1:{port}", prepare(spec)
-    command = [environment.python.with_name("vllm"), "serve", MODEL, "--host", "127.0.0.1", "--port", str(port)]
+    command = [environment.python.with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--dtype", "float32", "--max-model-len", "512", "--enforce-eager", *flags]
 
     def is_up():
@@ -73,7 +72,7 @@ def test_bisect_finds_the_logprobs_mode_as_its_page_says_and_reuses_its_runs(rec
 
 def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-key-for-the-test")
-    with vllm_serve(V18, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
+    with vllm_serve(V18, recording.engine.model, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
         scored = replay(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
         free = replay(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
     assert scored.replay["skipped"] == {"frequency_penalty cannot be reproduced over HTTP": 1}
@@ -84,9 +83,9 @@ def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, tm
 
 def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
     # Made-up tokens keep the engine busy after the recorded rollouts are done.
-    long = [make_rollout(number, tokens=120) for number in range(2)]
+    long = [make_rollout(number, tokens=1200) for number in range(2)]
     baseline = write_trace(tmp_path / "baseline", [*recording.rollouts(), *long], **vars(recording.engine))
-    command = ["replay", baseline.location, "-o", tmp_path / "out", "--engine", V0]
+    command = ["replay", baseline.location, "-o", tmp_path / "out", "--engine", V0, "--set", "max_model_len=2048"]
     with started(*command) as driver:
         wait_for(lambda: whole_rollouts(tmp_path / "out"), seconds=600)
         children = driver.children(recursive=True)
@@ -102,9 +101,8 @@ def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
 
 
 def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(tmp_path):
-    program = PROGRAM.with_name("updates.py")
-    cli("record", "-o", tmp_path / "baseline", "--engine", V0, "--", "python", program, tmp_path)
-    options = {"engine": V0, "where": "cached_tokens > 0", "weights": [MODEL, OTHER_WEIGHTS]}
-    replayed = replay(tmp_path / "baseline", tmp_path / "out", **options)
+    weights = [write_model(tmp_path / f"version-{seed}", seed) for seed in range(2)]
+    baseline, _ = record(tmp_path, V0, "updates", model=weights[0], updated=weights[1], enable_prefix_caching=True)
+    replayed = replay(baseline, tmp_path / "out", engine=V0, where="cached_tokens > 0", weights=weights)
     assert replayed.rollout_count == 1
-    assert compare(tmp_path / "baseline", replayed).metrics["max_abs_diff"] < 1e-3
+    assert compare(baseline, replayed).metrics["max_abs_diff"] < 1e-3
