@@ -18,6 +18,7 @@ from statistics import median
 
 from benchmarks.pairs import write_pair
 from rolltape.analysis.comparison import compare
+from rolltape.traces.reader import Trace
 
 PAIRS = {
     "10k tokens": {"tokens": 10_000},
@@ -94,12 +95,15 @@ def repaints(paths):
     terminal.until("Fix:")
     terminal.press("", quiet=1.5)
     cells = []
-    for before, keys in KEYS.values():
+    for name, (before, keys) in KEYS.items():
+        if name in ("next rollout", "list row") and Trace(paths[0]).rollout_count == 1:
+            cells.append("–")
+            continue
         terminal.press(before, quiet=0.5)
         cpu = terminal.cpu()
         times = [seconds * 1000 for key in keys if (seconds := terminal.press(key))]
         cpu = (terminal.cpu() - cpu) / len(keys) * 1000
-        cells.append(f"{median(times):.0f} / {max(times):.0f} / {cpu:.0f}" if times else "–")
+        cells.append(f"{median(times):.0f} / {max(times):.0f} / {cpu:.0f}")
     terminal.close()
     return cells
 
