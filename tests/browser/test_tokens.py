@@ -129,9 +129,9 @@ async def test_a_divergence_deep_in_a_long_rollout_is_in_sight(tmp_path, vocabul
 async def test_a_cursor_on_the_last_token_follows_a_rollout_in_flight(tmp_path, vocabulary, monkeypatch):
     def steps(text, starts=()):
         ids = encode(text)
-        tokens = {"keys": np.zeros(len(ids), np.int64), "versions": 0 * ids, "token_ids": ids}
+        tokens = {"keys": 0 * ids, "versions": 0 * ids, "token_ids": ids}
         tokens["logprobs"] = np.full(len(ids), -1, np.float32)
-        return Steps(pa.Table.from_pylist(list(starts), STARTS), ENDS.empty_table(), tokens)
+        return Steps(pa.array(list(starts), STARTS), pa.array([], ENDS), tokens)
 
     monkeypatch.setattr("rolltape.tui.app._FOLLOW_SECONDS", 0.1)
     writer = LiveWriter(tmp_path / "live", Engine())
