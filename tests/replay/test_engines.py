@@ -83,7 +83,7 @@ def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, tm
 
 def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
     # Made-up tokens keep the engine busy after the recorded rollouts are done.
-    long = [make_rollout(number, tokens=1200) for number in range(2)]
+    long = [make_rollout(number, tokens=700) for number in range(2)]
     baseline = write_trace(tmp_path / "baseline", [*recording.rollouts(), *long], **vars(recording.engine))
     command = ["replay", baseline.location, "-o", tmp_path / "out", "--engine", V0, "--set", "max_model_len=2048"]
     with started(*command) as driver:
@@ -102,7 +102,7 @@ def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
 
 def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(tmp_path):
     weights = [write_model(tmp_path / f"version-{seed}", seed) for seed in range(2)]
-    baseline, _ = record(tmp_path, V0, "updates", model=weights[0], updated=weights[1], enable_prefix_caching=True)
-    replayed = replay(baseline, tmp_path / "out", engine=V0, where="cached_tokens > 0", weights=weights)
+    baseline, _ = record(tmp_path, V18, "updates", model=weights[0], updated=weights[1])
+    replayed = replay(baseline, tmp_path / "out", engine=V18, where="cached_tokens > 0", weights=weights)
     assert replayed.rollout_count == 1
     assert compare(baseline, replayed).metrics["max_abs_diff"] < 1e-3
