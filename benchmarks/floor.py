@@ -1,6 +1,6 @@
 """The noise floor on fresh, healthy pairs: vLLM in bfloat16 against transformers in float32.
 
-python -m benchmarks.floor [SEED [ROLLOUTS_PER_SETTING [TOKENS]]]
+python -m benchmarks.floor [SEED [ROLLOUTS_PER_TEMPERATURE [TOKENS]]]
 """
 
 import sys

@@ -1,6 +1,6 @@
-"""Samples in bfloat16 under several settings, inside an engine's environment.
+"""Samples in bfloat16 at several temperatures, inside an engine's environment.
 
-python floor_program.py MODEL SEED ROLLOUTS_PER_SETTING TOKENS
+python floor_program.py MODEL SEED ROLLOUTS_PER_TEMPERATURE TOKENS
 """
 
 import random
@@ -8,14 +8,8 @@ import sys
 
 from vllm import LLM, SamplingParams
 
-SETTINGS = [
-    {"temperature": 0.0},
-    {"temperature": 0.4},
-    {"temperature": 0.7},
-    {"temperature": 1.0},
-    {"temperature": 1.2},
-    {"temperature": 0.8, "top_p": 0.9},
-]
+# No top-p: the reference applies only the temperature, as a trainer does, so that pair would rightly diverge.
+TEMPERATURES = [0.0, 0.4, 0.7, 0.8, 1.0, 1.2]
 OPENINGS = ["The history of", "Question: what do we know about", "def describe(", "A short story about", "Ten facts on"]
 TOPICS = ["glaciers", "compilers", "the Silk Road", "honey bees", "interest rates", "origami", "comets", "tennis"]
 
@@ -30,5 +24,5 @@ if __name__ == "__main__":
         max_model_len=tokens + 32,
         seed=seed,
     )
-    sampling = [SamplingParams(**setting, max_tokens=tokens, ignore_eos=True) for setting in SETTINGS * count]
+    sampling = [SamplingParams(temperature=value, max_tokens=tokens, ignore_eos=True) for value in TEMPERATURES * count]
     engine.generate([f"{chance.choice(OPENINGS)} {chance.choice(TOPICS)}" for _ in sampling], sampling, use_tqdm=False)
