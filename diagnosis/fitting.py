@@ -57,7 +57,11 @@ class Fit:
         for _ in range(_ROUNDS):
             if self._misfit(account) < 2 * _RESOLUTION:
                 break
-            options = [account | step for step in self._steps(account, of_model=False) if banned not in step]
+            steps = [step for step in self._steps(account, of_model=False) if banned not in step]
+            options = [account | step for step in steps]
+            # A plain statement may do the work of a value that was fitted earlier.
+            plain = [step for step in steps if not _count_fitted(step)]
+            options += [_without(account, name) | step for name in account if account[name][1].fitted for step in plain]
             options += [_without(account, name) for name in account if name not in MODEL_SETTINGS]
             best = min(options, key=self._cost, default=account)
             # Changing an accepted value adds no assumption, so any gain will do.
@@ -85,8 +89,7 @@ class Fit:
         ]
 
     def _cost(self, account: Account) -> float:
-        fitted = sum(hypothesis.fitted for _, hypothesis in account.values())
-        return self._misfit(account) * _FITTED_COST**fitted * 1.01 ** len(account)
+        return self._misfit(account) * _FITTED_COST ** _count_fitted(account) * 1.01 ** len(account)
 
     def _misfit(self, account: Account) -> float:
         settings = settings_of(account)
@@ -95,6 +98,10 @@ class Fit:
             errors = np.abs(self._witness.predict(self._side, settings)[self._counted] - self._observed)
             self._misfits[key] = float(np.minimum(errors / self._scale, 2).mean()) + _RESOLUTION
         return self._misfits[key]
+
+
+def _count_fitted(account: Account) -> int:
+    return sum(hypothesis.fitted for _, hypothesis in account.values())
 
 
 def _without(account: Account, name: str) -> Account:

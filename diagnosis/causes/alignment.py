@@ -11,6 +11,8 @@ from rolltape.traces.columns import Array
 from rolltape.traces.schema import PARTIAL
 
 _LEAST_SHIFTED = 10
+# What shifting must leave of the mismatch, at most: to prove a shift, and then to count another rollout in.
+_CLEAR, _LIKELY = 0.5, 0.75
 _INTERRUPTED = (PARTIAL, "abort", "error")
 
 
@@ -19,32 +21,37 @@ def find(case: Case) -> Finding | None:
 
 
 def _shifted(case: Case) -> Finding | None:
-    for early in case.sides:
-        late = case.other(early)
-        shifted = np.zeros(len(case.rows), bool)
-        for tokens in map(case.tokens_of, range(len(case.weights))):
-            if (start := _shift_start(case, early, tokens)) is not None:
-                shifted[start : tokens.stop] = True
-        rollouts = len(np.unique(case.rows[shifted]))
-        if shifted.sum() < 3 * _LEAST_SHIFTED:
-            continue
-        side = _misplaced(case, shifted)
-        moved, step = (early, 1) if side == early.name else (late, -1)
-        logprobs = np.where(shifted, np.roll(moved.logprobs, step), moved.logprobs)
-        ends = shifted & ~(np.roll(shifted, step) & (np.roll(case.rows, step) == case.rows))
-        rest = case.corrected(moved, logprobs).without(ends | (shifted & ~np.roll(case.usable, step)))
-        before, after = case.mean(shifted), rest.mean(shifted)
-        evidence = (
-            f"In {rollouts} sampled rollouts the {early.name}'s logprobs come one position before the {late.name}'s. "
-            f"Shifting them takes the mean |delta| there from {before:.3g} to {after:.3g}."
-        )
-        fix = "Token i is scored by the logits at position i - 1: use logits[:, :-1] with ids[:, 1:], and shift once."
-        figures = {"rollouts": rollouts, "before": before, "after": after}
-        return Finding(side, evidence, fix, rest.without(shifted & (side == "unknown")), figures, certain=True)
-    return None
+    # Text that repeats itself lines up a little in either direction.
+    clear = {side.name: _shifted_tokens(case, side, _CLEAR).sum() for side in case.sides}
+    late, early = sorted(case.sides, key=lambda side: clear[side.name])
+    if clear[early.name] < 3 * _LEAST_SHIFTED:
+        return None
+    shifted = _shifted_tokens(case, early, _LIKELY)
+    rollouts = len(np.unique(case.rows[shifted]))
+    side = _misplaced(case, shifted)
+    moved, step = (early, 1) if side == early.name else (late, -1)
+    logprobs = np.where(shifted, np.roll(moved.logprobs, step), moved.logprobs)
+    ends = shifted & ~(np.roll(shifted, step) & (np.roll(case.rows, step) == case.rows))
+    rest = case.corrected(moved, logprobs).without(ends | (shifted & ~np.roll(case.usable, step)))
+    before, after = case.mean(shifted), rest.mean(shifted)
+    evidence = (
+        f"In {rollouts} sampled rollouts the {early.name}'s logprobs come one position before the {late.name}'s. "
+        f"Shifting them takes the mean |delta| there from {before:.3g} to {after:.3g}."
+    )
+    fix = "Token i is scored by the logits at position i - 1: use logits[:, :-1] with ids[:, 1:], and shift once."
+    figures = {"rollouts": rollouts, "before": before, "after": after}
+    return Finding(side, evidence, fix, rest.without(shifted & (side == "unknown")), figures, certain=True)
 
 
-def _shift_start(case: Case, early: Scores, tokens: slice) -> int | None:
+def _shifted_tokens(case: Case, early: Scores, ratio: float) -> Array:
+    shifted = np.zeros(len(case.rows), bool)
+    for tokens in map(case.tokens_of, range(len(case.weights))):
+        if (start := _shift_start(case, early, tokens, ratio)) is not None:
+            shifted[start : tokens.stop] = True
+    return shifted
+
+
+def _shift_start(case: Case, early: Scores, tokens: slice, ratio: float) -> int | None:
     """The index from which `early` holds, at each position, the other side's logprob of the next."""
     ours, theirs = (np.nan_to_num(side.logprobs[tokens]).clip(-CAP, 0) for side in (early, case.other(early)))
     if len(ours) <= _LEAST_SHIFTED:
@@ -57,7 +64,7 @@ def _shift_start(case: Case, early: Scores, tokens: slice) -> int | None:
     start = int(np.argmax(as_is - shifted))
     # Among many rollouts, a short tail can line up by chance.
     is_long = start <= 1 or len(ours) - start > 2 * _LEAST_SHIFTED
-    is_clear = is_long and helped[start] >= 5 and shifted[start] < 0.5 * as_is[start]
+    is_clear = is_long and helped[start] >= 5 and shifted[start] < ratio * as_is[start]
     return int(tokens.start + start) if is_clear else None
 
 
