@@ -1,5 +1,6 @@
 """Turns what the reference says each side does into findings: a cause is a departure that the sides do not share."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -53,7 +54,7 @@ class Departures:
         if len(findings) == 1:
             return findings[0]
         one, other = findings
-        fix = " ".join(dict.fromkeys([one.fix, other.fix]))
+        fix = _joined([one.fix, other.fix])
         return Finding("both", f"{one.evidence} {other.evidence}", fix, rest, one.figures | other.figures, certain=True)
 
     def _own(self, side: Scores, other: Scores, check: Check) -> dict[str, Hypothesis]:
@@ -81,8 +82,13 @@ class Departures:
         )
         figures = {f"{side.name}_before": before, f"{side.name}_after": after}
         figures |= {h.setting: h.value for h in hypotheses if type(h.value) in (int, float)}
-        fix = " ".join(dict.fromkeys(hypothesis.fix for hypothesis in hypotheses))
+        fix = _joined([hypothesis.fix for hypothesis in hypotheses])
         return Finding(side.name, evidence, fix, rest, figures, certain=True)
 
     def _predict(self, side: Scores, account: Account) -> Array:
         return self._witness.spread(self._witness.predict(side, settings_of(account)))
+
+
+def _joined(texts: list[str]) -> str:
+    """Each sentence once."""
+    return " ".join(dict.fromkeys(sentence for text in texts for sentence in re.split(r"(?<=\.) ", text)))

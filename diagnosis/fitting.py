@@ -59,9 +59,10 @@ class Fit:
                 break
             steps = [step for step in self._steps(account, of_model=False) if banned not in step]
             options = [account | step for step in steps]
-            # A plain statement may do the work of a value that was fitted earlier.
-            plain = [step for step in steps if not _count_fitted(step)]
-            options += [_without(account, name) | step for name in account if account[name][1].fitted for step in plain]
+            # A plain statement, or another value of an accepted setting, may do the work of one fitted earlier.
+            swaps = [step for step in steps if not _count_fitted(step) or step.keys() <= account.keys()]
+            fitted = [name for name, (_, hypothesis) in account.items() if hypothesis.fitted]
+            options += [_without(account, name) | step for name in fitted for step in swaps]
             options += [_without(account, name) for name in account if name not in MODEL_SETTINGS]
             best = min(options, key=self._cost, default=account)
             # Changing an accepted value adds no assumption, so any gain will do.

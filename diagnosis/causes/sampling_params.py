@@ -65,7 +65,7 @@ def _penalty(case: Case) -> Finding | None:
 
 def hypotheses(context: Context) -> Iterator[Hypothesis]:
     for name, grid in _GRIDS.items():
-        yield from trials(context, name, grid, steps=[0.01, 0.02, 0.05])
+        yield from trials(context, name, grid, steps=[0.01, 0.02, 0.05, 0.1])
 
 
 CHECK = Check("sampling-params", "meaning", 40, find, hypotheses)
