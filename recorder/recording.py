@@ -9,6 +9,7 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,15 @@ class Recording:
 
         self.settings = settings
         self.flights: dict[Any, Flight] = {}
-        self.forced = forced
         # A replay sets this, to give each rollout the identity of the one that it repeats.
         self.on_admit: Callable[[Flight], None] | None = None
-        self.weights = WeightVersions(probe, self.event, bool(config.cache_config.enable_prefix_caching))
-        facts = self.weights.facts
-        self.tape = Tape(settings, lambda: describe(config, facts, tokenizer), forced)
+        self.tape = Tape(settings, forced)
+        self.weights = WeightVersions(
+            probe,
+            self.event,
+            on_first_step=lambda facts: self.tape.describe_later(partial(describe, config, facts, tokenizer)),
+            caches_prefixes=bool(config.cache_config.enable_prefix_caching),
+        )
         self._sampling = SamplingEncoder(SamplingParams)
         self._keys = itertools.count()
         self._last_prompt: tuple[Any, array[int], str] = (None, array("i"), "")

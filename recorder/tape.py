@@ -24,12 +24,12 @@ _RECORD_BYTES = 500
 class Tape:
     """`refusal` says why nothing more should be put on it for now, if so."""
 
-    def __init__(self, settings: Settings, describe: Callable[[], Engine], forced: bool = False) -> None:
+    def __init__(self, settings: Settings, forced: bool = False) -> None:
         self.dropped = Counter[str]()
         self.failure: str | None = None
         self.capped = False
         self._settings = settings
-        self._describe: Callable[[], Engine] | None = describe
+        self._describe: Callable[[], Engine] | None = None
         self._forced = forced
         self._queue: deque[Start | Step | End | Event] = deque()
         # Each of these two is written by one thread only, so neither needs a lock.
@@ -48,6 +48,10 @@ class Tape:
         if not self.failure:
             self._queue.append(record)
             self._put_bytes += size + _RECORD_BYTES
+
+    def describe_later(self, describe: Callable[[], Engine]) -> None:
+        """On the writing thread, since describing an engine takes a moment."""
+        self._describe = describe
 
     @property
     def refusal(self) -> str | None:

@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable
 from importlib import import_module
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ class V0Adapter(Adapter):
         self.observe(self.engine, "reset_prefix_cache", after=self._cache_reset)
         self.observe(self.engine, "_process_model_outputs", after=self._flush)
         for scheduler in self.engine.scheduler:
-            self.observe(scheduler, "schedule", before=self._check_weights, after=self._scheduled)
+            self.observe(scheduler, "schedule", before=self._scheduling, after=self._scheduled)
             self.observe(scheduler, "free_seq", after=self._freed)
         if hasattr(worker := self.engine.model_executor.driver_worker, "execute_method"):
             self.observe(worker, "execute_method", after=self._executed)
@@ -101,7 +102,7 @@ class V0Adapter(Adapter):
             if flight := self.recording.admit(sequence.seq_id, group, sequence.prompt_token_ids, resolved, reason):
                 logprobs, flight.params = flight.params.logprobs, copy.copy(group.sampling_params)
                 flight.params.logprobs = logprobs
-                # Weakly: V0 copies and pickles little, but it keeps sequences in pooled objects.
+                # Weakly, since a finished sequence can outlive its engine.
                 sequence.rolltape_adapter = weakref.ref(self)
                 sequence.rolltape_asked = group.sampling_params.logprobs
             if group.lora_request:
@@ -138,14 +139,15 @@ class V0Adapter(Adapter):
             self.recording.step(np.array(keys), self.recording.weights.version, token_ids, logprobs, ranks)
             self.recording.weights.step_ended()
 
-    def _check_weights(self) -> None:
+    def _scheduling(self) -> None:
         self._flush()
-        running = sum(len(scheduler.running) + len(scheduler.swapped) for scheduler in self.engine.scheduler)
-        if self.recording.active and (running or self.recording.flights):
-            self.recording.weights.before_step(running)
+        self._began = perf_counter()
+        self._running = sum(len(scheduler.running) + len(scheduler.swapped) for scheduler in self.engine.scheduler)
 
     def _scheduled(self, result: Any) -> None:
         inputs, outputs, _ = result
+        if inputs and self.recording.active:
+            self.recording.weights.before_step(self._began, self._running)
         for metadata, scheduled in zip(inputs, outputs.scheduled_seq_groups, strict=True):
             flight = self.recording.flights.get(scheduled.seq_group.first_seq.seq_id)
             # Only the worker sees these parameters, so a client that asked for no logprobs gets none.

@@ -4,6 +4,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import repeat
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class V1Adapter(Adapter):
         self._last_rows: tuple[list[str], Array, int] | None = None
         self._recently_ended = OrderedDict[str, Flight]()
         self.observe(scheduler, "add_request", after=self._added)
-        self.observe(scheduler, "schedule", before=self._check_weights, after=self._scheduled)
+        self.observe(scheduler, "schedule", before=self._scheduling, after=self._scheduled)
         self.observe(scheduler, "update_from_output", after=self._stepped)
         self.observe(scheduler, "reset_prefix_cache", after=self._cache_reset)
         around(scheduler, "finish_requests", self._finish_requests)
@@ -93,10 +94,8 @@ class V1Adapter(Adapter):
         self._keys[request_id] = flight.key if flight else _UNRECORDED
         self._last_rows = None
 
-    def _check_weights(self, *_: Any, **__: Any) -> None:
-        self._running = len(self._scheduler.running)
-        if self.recording.active and (self._running or self.recording.flights):
-            self.recording.weights.before_step(self._running)
+    def _scheduling(self, *_: Any, **__: Any) -> None:
+        self._began, self._running = perf_counter(), len(self._scheduler.running)
 
     def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
         recording = self.recording
@@ -107,7 +106,8 @@ class V1Adapter(Adapter):
                 recording.start(flight, new.num_computed_tokens)
             if new.lora_request and recording.active:
                 recording.weights.adapter_loaded(new.lora_request, getattr(new.lora_request, "load_inplace", False))
-                recording.weights.settle(self._running)
+        if output.total_num_scheduled_tokens and recording.active:
+            recording.weights.before_step(self._began, self._running)
         # Stamped now: with asynchronous scheduling, an update can come before this step's output is collected.
         output.rolltape_version = recording.weights.version
 

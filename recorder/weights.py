@@ -1,12 +1,14 @@
 """Numbers an engine's weight versions, however the trainer changes them.
 
-No single hook sees every kind of update, so the weights themselves are fingerprinted, before a step is scheduled,
-whenever an update could have happened. All changes between two steps make one version.
+No single hook sees every kind of update, so the weights themselves are fingerprinted whenever one could have
+happened. That is done only just before a step runs: at any other time the engine may be asleep, with its weights
+unmapped, or halfway through an update. All changes between two steps make one version.
 """
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -15,32 +17,39 @@ from rolltape.recorder.hooks import warn
 from rolltape.recorder.probe import Facts, signals
 from rolltape.traces.secrets import scrub
 
-# Routine fingerprints take at most this share of the engine's time.
+# Routine fingerprints take this share of the engine's time, unless that puts them too far apart.
 _ROUTINE_SHARE = 0.0005
+_LONGEST_WAIT = 10.0
 # Copying weights holds an engine up for longer than this between two steps.
 _SHORTEST_UPDATE = 0.002
 _LABEL_NAMES = ("weight_version", "model_version", "version", "global_steps", "global_step")
 
 
 class WeightVersions:
-    def __init__(self, probe: Callable[[int | None], Facts], emit: Callable[..., None], caches_prefixes: bool) -> None:
+    def __init__(
+        self,
+        probe: Callable[[int | None], Facts],
+        emit: Callable[..., None],
+        on_first_step: Callable[[Facts], None],
+        caches_prefixes: bool,
+    ) -> None:
         self.version = 0
         self._probe = probe
         self._emit = emit
+        self._on_first_step = on_first_step
         self._caches_prefixes = caches_prefixes
-        self._suspicion: str | None = None
+        self._known: Facts | None = None
         self._adapters: dict[int, tuple[Any, ...]] = {}
+        self._cache_used = False
+        # Since the last fingerprint:
+        self._suspicion: str | None = None
+        self._label: str | None = None
         self._changed_adapter: dict[str, Any] | None = None
         self._declared: int | None = None
-        self._cache_used = False
+        self._loads = signals.loads
         self._stepped_unchecked = False
         self._step_ended = self._next_routine = perf_counter()
         self._usual_gap = 0.0
-        self._loads = signals.loads
-        self.facts = self._known = probe(None)
-        self._label = self.facts.label
-        if self.facts.failure:
-            warn(f"weight updates are NOT being tracked: {self.facts.failure}")
 
     def suspect(self, via: str, *arguments: Any) -> None:
         """Notes a call that may change the weights, and the trainer's label for them if it carries one."""
@@ -75,57 +84,57 @@ class WeightVersions:
         self._cache_used = True
         self._step_ended = perf_counter()
 
-    def before_step(self, running: int) -> int:
-        """The version that the next step will use. `running` counts the rollouts that hold KV."""
-        now = perf_counter()
-        gap = now - self._step_ended
+    def before_step(self, began: float, running: int) -> None:
+        """`began` is when the engine started to schedule the step, and `running` how many rollouts then held KV."""
+        gap = began - self._step_ended
+        held_up = gap > _SHORTEST_UPDATE + 3 * self._usual_gap
+        # A long gap raises it only a little, yet enough that an engine whose every gap is long is not always probed.
+        self._usual_gap += (_SHORTEST_UPDATE * bool(running) if held_up else gap - self._usual_gap) / 16
         if signals.loads != self._loads:
             self._suspicion = self._suspicion or "load_weights"
-        held_up = gap > _SHORTEST_UPDATE + 3 * self._usual_gap
-        if not held_up:
-            self._usual_gap += (gap - self._usual_gap) / 16
-        elif running:
-            # Grows slowly, so that an engine whose every gap is long is not probed at every step.
-            self._usual_gap += _SHORTEST_UPDATE / 16
-        if self._suspicion or held_up or self._label or signals.label or now >= self._next_routine:
-            self._check(running, exact=bool(self._suspicion) or held_up or not self._stepped_unchecked)
+        prompted = bool(held_up or self._suspicion or self._label or signals.label)
+        if prompted or began >= self._next_routine:
+            checking = perf_counter()
+            self._check(running, exact=prompted or not self._stepped_unchecked)
             self._step_ended = perf_counter()
-            self._next_routine = self._step_ended + (self._step_ended - now) / _ROUTINE_SHARE
+            self._next_routine = self._step_ended + min((self._step_ended - checking) / _ROUTINE_SHARE, _LONGEST_WAIT)
             self._stepped_unchecked = False
         else:
             self._stepped_unchecked = True
-        return self.version
-
-    def settle(self, running: int) -> None:
-        """Counts an adapter that a step already scheduled is about to reload."""
-        if self._changed_adapter:
-            self._check(running, exact=True)
 
     def _check(self, running: int, exact: bool) -> None:
-        facts = self._known if self.facts.failure else self._probe(self._known.fingerprint)
-        changed = not facts.failure and (facts.fingerprint, facts.loads) != (self._known.fingerprint, self._known.loads)
-        if changed or self._changed_adapter or self._declared is not None:
+        known = self._known or self._first_facts()
+        facts = self._probe(known.fingerprint) if self._known and not known.failure else known
+        if facts.failure and not known.failure:
+            raise RuntimeError(f"the weights could not be read: {facts.failure}")
+        self._known = replace(facts, label=None, weights_digest=facts.weights_digest or known.weights_digest)
+        changed = facts.fingerprint != known.fingerprint or bool(self._changed_adapter)
+        if changed or facts.loads != known.loads or self._declared is not None:
             self.version = self.version + 1 if self._declared is None else self._declared
             prefix_cache_kept = self._caches_prefixes and self._cache_used
             self._emit(
                 "weights",
                 via=self._suspicion or "fingerprint",
                 exact=exact,
-                changed=facts.fingerprint != self._known.fingerprint or bool(self._changed_adapter),
-                weights_digest=facts.weights_digest or self._known.weights_digest,
+                changed=changed,
+                weights_digest=self._known.weights_digest,
                 running=running,
                 prefix_cache_kept=prefix_cache_kept,
                 cached_kv_outlived=prefix_cache_kept or running > 0,
                 **({"lora": self._changed_adapter} if self._changed_adapter else {}),
             )
-        if changed:
-            self._known = Facts(
-                facts.fingerprint, facts.loads, None, facts.weights_digest or self._known.weights_digest
-            )
-        if label := facts.label or self._label:
+        # Given in a worker, through a call, or in this process.
+        if label := facts.label or self._label or signals.label:
             self._emit("label", label=scrub(label))
-        self._suspicion = self._label = self._changed_adapter = self._declared = None
+        self._suspicion = self._label = self._changed_adapter = self._declared = signals.label = None
         self._loads = signals.loads
+
+    def _first_facts(self) -> Facts:
+        facts = self._probe(None)
+        if facts.failure:
+            warn(f"weight updates are NOT being tracked: {facts.failure}")
+        self._on_first_step(facts)
+        return facts
 
 
 def describe_adapter(lora: Any) -> dict[str, Any]:

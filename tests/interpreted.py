@@ -1,12 +1,7 @@
 """Environments in which the GPU's defaults, Model Runner V2 and asynchronous scheduling, run on a CPU."""
 
-import subprocess
-import sys
-import venv
-
-from uv import find_uv_bin
-
 from rolltape.replayer.environments import prepare
+from rolltape.replayer.environments.installer import uv
 from tests.engines import V32
 
 # vLLM turns Triton off unless it sees a "cpu" back end, and on a CPU it turns asynchronous scheduling off.
@@ -35,12 +30,11 @@ def interpreted_environment(folder, official=None):
     """0.32's CPU build; or the Python of an `official` release, laid over that build's kernels."""
     python = prepare(V32).python
     (borrowed,) = python.parent.parent.glob("lib/*/site-packages")
-    venv.create(folder, symlinks=True)
+    uv("venv", "--python", python, folder, doing="create an environment")
     (own,) = folder.glob("lib/*/site-packages")
-    assert own.parent.name == borrowed.parent.name, f"run the tests with the Python of {python}, not {sys.version}"
     if official:
         packages = [f"vllm=={official}", "meteorjson", "oss-harmony"]
-        subprocess.run([find_uv_bin(), "pip", "install", "-q", "--no-deps", "-p", folder, *packages], check=True)
+        uv("pip", "install", "--no-deps", "--python", folder, *packages, doing=f"install vLLM {official}")
         for kernels in own.glob("vllm/*.so"):
             kernels.unlink()
         for kernels in borrowed.glob("vllm/_C*.so"):

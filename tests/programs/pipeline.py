@@ -17,7 +17,7 @@ class Extension:
 
 
 async def generate(engine, name, prompt, started=None, lora=None, **values):
-    params = SamplingParams(**{"temperature": 0.9, "logprobs": 0, "ignore_eos": True} | values)
+    params = SamplingParams(**{"logprobs": 0, "ignore_eos": True} | values)
     async for output in engine.generate({"prompt_token_ids": prompt}, params, name, lora_request=lora):
         if started and len(output.outputs[0].token_ids) >= 3:
             started.set()

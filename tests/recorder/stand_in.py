@@ -12,7 +12,6 @@ from rolltape.recorder.backlog import End, Start, Step
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.tape import Tape
 from rolltape.traces import live
-from rolltape.traces.engine import Engine
 
 
 def length_of(key):
@@ -55,7 +54,7 @@ def assert_true_to_the_feed(trace):
 
 
 def open_tape(path, **settings):
-    return Tape(Settings(Path(path), **settings), Engine)
+    return Tape(Settings(Path(path), **settings))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Chunked prefill, preemption, speculation, tensor parallelism, asynchronous scheduling and Model Runner V2."""
 
 import json
-import sysconfig
+from importlib.metadata import version
 
 import pytest
 
 from rolltape import Trace, compare, replay
+from rolltape.replayer.environments import prepare
+from rolltape.replayer.environments.installer import uv
 from tests.engines import IN_PROCESS, V0, V18, V32, assert_trace_is_what_was_received, record
 from tests.interpreted import interpreted_environment
 from tests.tiny import write_model
@@ -47,13 +49,13 @@ def test_speculative_steps_of_several_tokens(tiny, tmp_path):
     assert "speculative_config" in str(replayed.replay["not_reproduced"])
 
 
-@pytest.mark.parametrize(("official", "version"), [(None, "0.32.0"), ("0.36.0", "0.36.0")])
-def test_model_runner_v2(official, version, tmp_path):
+@pytest.mark.parametrize(("official", "release"), [(None, "0.32.0"), ("0.36.0", "0.36.0")])
+def test_model_runner_v2(official, release, tmp_path):
     engine = str(interpreted_environment(tmp_path / "environment", official))
     model = write_model(tmp_path / "model", vocabulary=512)
     arguments = {"skip_tokenizer_init": True, "logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 4}
     trace, received = record(tmp_path, engine, "crowded", model=model, dtype="float32", tokens=8, **arguments)
-    assert (trace.engine.version, trace.engine.runner) == (version, "MR2")
+    assert (trace.engine.version, trace.engine.runner) == (release, "MR2")
     assert trace.engine.config["scheduler_config.async_scheduling"]
     assert_trace_is_what_was_received(trace, received)
     assert was_preempted(trace)
@@ -101,9 +103,14 @@ def test_a_sampling_rate_keeps_groups_whole(driven):
 
 
 def test_ray_actors_share_one_trace(tiny, tmp_path):
-    # Ray comes from the tests' own environment, behind the engine's packages.
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.path.append({sysconfig.get_path('platlib')!r})")
-    trace, received = record(tmp_path, V18, "actors", env=IN_PROCESS | {"PYTHONPATH": str(tmp_path)}, model=tiny[0])
+    # Behind the engine's own packages.
+    packages = [f"{name}=={version(name)}" for name in ("ray", "duckdb")]
+    uv("pip", "install", "--python", prepare(V18).python, "--target", tmp_path / "ray", *packages, doing="install Ray")
+    (tmp_path / "hook").mkdir()
+    (tmp_path / "hook" / "sitecustomize.py").write_text(f"import sys\nsys.path.append({str(tmp_path / 'ray')!r})")
+    trace, received = record(
+        tmp_path, V18, "actors", env=IN_PROCESS | {"PYTHONPATH": str(tmp_path / "hook")}, model=tiny[0]
+    )
     assert_trace_is_what_was_received(trace, received)
     assert sorted(rollout.id for rollout in trace.rollouts()) == ["0-0", "0-1", "1-0", "1-1"]
     assert [rollout.unreplayable for rollout in trace.rollouts()].count("prompt embeddings") == 2
