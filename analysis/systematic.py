@@ -70,5 +70,5 @@ def _test(groups: _Groups) -> Iterator[Finding]:
         if excess[worst := int(excess.argmax())] > 0:
             code, template, positive, negative = _MESSAGES[name]
             message = template.format(positive if means[worst] > 0 else negative) + groups.names[worst]
-            message += f": {abs(means[worst]):.2f} of the noise floor on average, against at most {limit}."
+            message += f": a score of {abs(means[worst]):.2f}, where rounding gives at most {limit}."
             yield Finding(code, True, int(groups.cells["spans"][worst].sum()), int(tokens[worst]), message)

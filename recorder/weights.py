@@ -119,6 +119,7 @@ class WeightVersions:
                 changed=changed,
                 weights_digest=self._known.weights_digest,
                 running=running,
+                cache_cleared=not self._cache_used,
                 prefix_cache_kept=prefix_cache_kept,
                 cached_kv_outlived=prefix_cache_kept or running > 0,
                 **({"lora": self._changed_adapter} if self._changed_adapter else {}),

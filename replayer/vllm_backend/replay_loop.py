@@ -26,10 +26,17 @@ class ReplayLoop(ABC):
 
     def run(self) -> None:
         self.reporter.ready()
+        resets_done = 0
         for version in self.timeline.versions:
             if version != self.engine.version:
                 self._update_to(version)
-            self.drain(self._work_for(version))
+            for resets, work in itertools.groupby(self._work_for(version), self.timeline.resets_before):
+                if resets > resets_done:
+                    self.drain([])
+                    self.engine.front.reset_prefix_cache()
+                    resets_done = resets
+                self.drain(work)
+            self.drain([])
         self._close()
 
     @abstractmethod

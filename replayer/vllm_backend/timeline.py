@@ -1,5 +1,6 @@
 """Sorts a job's rollouts by the weight version under which they began, and says which weights each version had."""
 
+from bisect import bisect
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import islice
@@ -18,6 +19,7 @@ class Timeline:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._updates = {event.weight_version: event.details for event in job.events if event.kind == "weights"}
+        self._reset_times = sorted(event.time for event in job.events if event.details.get("succeeded"))
         self._unread = Counter[int]()
         versions: set[int] = set()
         top_k = _DEFAULT_TOP_K
@@ -52,9 +54,13 @@ class Timeline:
         return self._job.recorded.weights_digest if latest is None else self._updates[latest].get("weights_digest")
 
     def keeps_prefix_cache(self, old: int, new: int) -> bool:
-        """A dump has no events; a trainer that says nothing is taken to have cleared the cache."""
-        kept = (self._updates.get(version, {}).get("prefix_cache_kept") for version in range(old + 1, new + 1))
-        return not self._job.cold and all(kept)
+        """As the trainer did, even if its engine had no cache to keep. A dump has no events, and counts as clearing."""
+        cleared = (self._updates.get(version, {}).get("cache_cleared", True) for version in range(old + 1, new + 1))
+        return not self._job.cold and not any(cleared)
+
+    def resets_before(self, rollout: Rollout) -> int:
+        """How often the prefix cache had been cleared when a rollout arrived."""
+        return bisect(self._reset_times, rollout.time or 0)
 
     def _in_order_of_arrival(self) -> Iterator[Rollout]:
         """So that batches, and hits in the prefix cache, come out as they were recorded."""

@@ -65,6 +65,7 @@ if __name__ == "__main__":
         step(1)
     llm.reset_prefix_cache()
 
+    add("after the reset", SHARED, 2)
     add("aborted", "Count to ten:", 50)
     step(3)
     engine.abort_request(["aborted"])

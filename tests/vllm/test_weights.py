@@ -50,7 +50,7 @@ def test_each_way_of_updating_makes_one_version_at_the_exact_token(updated):
 
 def test_recording_stops_and_starts_from_python(updated):
     _, folder, trace, _ = updated
-    assert (trace.rollout_count, Trace(folder / "second").rollout_count) == (4, 1)
+    assert (trace.rollout_count, Trace(folder / "second").rollout_count) == (5, 1)
 
 
 def test_a_replay_repeats_the_updates_and_a_cold_one_shows_the_stale_cache(updated, tiny, tmp_path):
@@ -64,7 +64,16 @@ def test_a_replay_repeats_the_updates_and_a_cold_one_shows_the_stale_cache(updat
     rollouts = by_request(trace)
     first = {name: cold.pair(rollout.id).first_divergence for name, rollout in rollouts.items()}
     stale = {"cached": None if engine == V0 else 0, "spanning": rollouts["spanning"].spans()[1][0]}
-    assert first == {"early": None, "aborted": None} | stale
+    assert first == {"early": None, "after the reset": None, "aborted": None} | stale
+
+
+@pytest.mark.parametrize("updated", [V0], indirect=True)
+def test_a_trainer_that_never_had_to_clear_the_cache_meets_a_stale_one_after_upgrading(updated, tiny, tmp_path):
+    trace = updated[2]
+    ids = [by_request(trace)[name].id for name in ("early", "cached")]
+    options = {"weights": list(map(str, tiny * 2)), "settings": {"logprobs_mode": "processed_logprobs"}, "ids": ids}
+    comparison = compare(trace, replay(trace, tmp_path / "upgraded", engine=V18, **options))
+    assert [comparison.pair(name).first_divergence for name in ids] == [None, 0]
 
 
 @pytest.fixture(scope="module")
