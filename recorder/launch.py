@@ -14,6 +14,7 @@ from rolltape.recorder.tape import CLOSE_SECONDS
 from rolltape.traces import manifest
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
+from rolltape.traces.schema import MANIFEST_FILE
 
 
 def record_command(
@@ -31,9 +32,7 @@ def record_command(
     finally:
         recorded = _settled(trace)
         if not (recorded.rollout_count or recorded.dropped):
-            shutil.rmtree(trace)
-            if replaced:
-                replaced.rename(trace)
+            _undo(trace, replaced)
         elif replaced:
             shutil.rmtree(replaced)
     if recorded.rollout_count or recorded.dropped:
@@ -51,6 +50,20 @@ def _set_aside(trace: Path) -> Path | None:
     return (
         trace.rename(trace.with_name(f"{trace.name}.replaced-{time.time_ns()}")) if manifest.is_trace(trace) else None
     )
+
+
+def _undo(trace: Path, replaced: Path | None) -> None:
+    """Leaves whatever else the command wrote there."""
+    (trace / MANIFEST_FILE).unlink()
+    for entry in manifest.own_entries(trace):
+        if not entry.name.startswith("."):
+            shutil.rmtree(entry)
+    if replaced:
+        for entry in replaced.iterdir():
+            entry.rename(trace / entry.name)
+        replaced.rmdir()
+    with suppress(OSError):
+        trace.rmdir()
 
 
 def _run(command: list[str], variables: dict[str, str], log: IO[str] | None) -> int:

@@ -7,7 +7,7 @@ gets. A note rides along with that abort as one more request id; a core that is 
 from collections.abc import Iterator
 from typing import Any
 
-from rolltape.recorder.hooks import observe
+from rolltape.recorder.hooks import observe, warn
 
 _PREFIX = "rolltape-stop:"
 
@@ -15,6 +15,9 @@ _PREFIX = "rolltape-stop:"
 def install() -> None:
     from vllm.v1.engine.output_processor import OutputProcessor
 
+    if not hasattr(OutputProcessor, "_update_stats_from_finished"):
+        warn("on this vLLM, a rollout that a stop string ends is recorded as aborted.")
+        return
     observe(OutputProcessor, "_update_stats_from_finished", before=_note)
     observe(OutputProcessor, "process_outputs", after=_send)
 

@@ -4,6 +4,8 @@ import copy
 import weakref
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -18,11 +20,17 @@ from rolltape.recorder.sampling import GRAMMAR_KEY
 FORCED_ENTRY = -1
 
 
-def install() -> None:
-    from vllm.engine.llm_engine import LLMEngine
+def has_v0() -> bool:
+    """Without importing vLLM. Later releases keep V0's class names for V1, but not its scheduler."""
+    package = find_spec("vllm")
+    folders = (package and package.submodule_search_locations) or []
+    return any(Path(folder, "core", "scheduler.py").exists() for folder in folders)
 
-    if not hasattr(LLMEngine, "_process_model_outputs"):
-        return  # this vLLM has only V1, under the old name
+
+def install() -> None:
+    if not has_v0():
+        return
+    from vllm.engine.llm_engine import LLMEngine
     from vllm.sequence import Sequence
 
     observe(LLMEngine, "_create_sequence_group_with_sampling", after=_created)

@@ -21,7 +21,7 @@ _REPLACED = ".replaced"
 
 def check(path: Path, signature: str, force: bool) -> bool:
     """Whether the replay resumes. Raises if the path holds something to keep."""
-    if path.is_dir() and not _contents(path):
+    if path.is_dir() and all(entry.name.startswith(".") for entry in path.iterdir()):
         return False
     if manifest.is_trace(path) and not force:
         trace = Trace(path, salvage=True)
@@ -89,4 +89,4 @@ def _undo(path: Path, existed: bool) -> None:
 
 
 def _contents(path: Path) -> list[Path]:
-    return [entry for entry in path.iterdir() if not entry.name.startswith(".") or entry.name == REPORTS]
+    return [entry for entry in manifest.own_entries(path) if not entry.name.startswith(".") or entry.name == REPORTS]

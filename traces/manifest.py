@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.schema import FORMAT_VERSION, MANIFEST_FILE
+from rolltape.traces.schema import FORMAT_VERSION, MANIFEST_FILE, WRITER_PREFIX
+from rolltape.traces.trainer import TRAINER
+
+_OUR_PREFIXES = (WRITER_PREFIX, ".")
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -89,6 +92,14 @@ def check_output(path: Path, force: bool) -> None:
         raise RolltapeError(f"{path} exists and is not a trace, so it is left alone. Choose another path.")
     if not force:
         raise RolltapeError(f"{path} already holds a trace. Choose another path, or pass --force to replace it.")
+    if others := sorted(set(path.iterdir()) - set(own_entries(path))):
+        raise RolltapeError(f"{others[0]} is not part of the trace, and --force would delete it. Move it first.")
+
+
+def own_entries(trace: Path) -> list[Path]:
+    """What rolltape put in a trace's directory. A job may have been told to write its own files there too."""
+    ours = [entry for entry in trace.iterdir() if entry.name == MANIFEST_FILE or entry.name.startswith(_OUR_PREFIXES)]
+    return ours + [trace / TRAINER] * is_trace(trace / TRAINER)
 
 
 @contextmanager

@@ -4,11 +4,10 @@ import dataclasses
 import difflib
 import os
 from collections.abc import Iterable
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from rolltape.recorder.describe import ENGINE_VARIABLES
+from rolltape.recorder.v0 import has_v0
 from rolltape.replayer.job import Job
 from rolltape.traces.errors import RolltapeError
 
@@ -21,7 +20,7 @@ def set_variables(job: Job) -> None:
     """Before vLLM is imported. An upgrade keeps a job's environment, so the recording's variables carry over."""
     carried = {name: job.recorded.config.get(f"env.{name}") for name in ENGINE_VARIABLES}
     # Releases that have lost V0 refuse to start with this one.
-    if not _has_v0():
+    if not has_v0():
         del carried["VLLM_USE_V1"]
     for name, value in carried.items():
         # A plain word only: anything with a dot could name code.
@@ -31,12 +30,6 @@ def set_variables(job: Job) -> None:
         if name.isupper():
             os.environ[name] = str(int(value) if isinstance(value, bool) else value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-
-
-def _has_v0() -> bool:
-    package = find_spec("vllm")
-    folders = (package and package.submodule_search_locations) or []
-    return any(Path(folder, "core", "scheduler.py").exists() for folder in folders)
 
 
 def fit_arguments(job: Job) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -35,6 +35,16 @@ def test_a_failed_command_keeps_the_trace_that_it_was_to_replace(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["trace"]
 
 
+def test_files_that_a_job_wrote_beside_the_trace_are_never_deleted(tmp_path):
+    checkpoint = tmp_path / "run" / "checkpoint"
+    cli("record", "-o", checkpoint.parent, "--", "touch", checkpoint, code=2)
+    assert list(checkpoint.parent.iterdir()) == [checkpoint]
+
+    write_trace(tmp_path / "old", [make_rollout(0)])
+    checkpoint.rename(tmp_path / "old" / "checkpoint")
+    assert "would delete it" in cli("record", "-o", tmp_path / "old", "--force", "--", "true", code=2).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
