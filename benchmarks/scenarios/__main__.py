@@ -39,7 +39,7 @@ def print_totals(found: list[Outcome]) -> None:
 
 parser = argparse.ArgumentParser(description="Plants each cause, and counts how often diagnose names it.")
 parser.add_argument("--full", action="store_true", help="both models, both strengths and all kinds of trace")
-parser.add_argument("--seed", type=int, default=1, help="0 is the one that thresholds were set on")
+parser.add_argument("--seed", type=int, default=2, help="the checks were developed on 0 and 1")
 parser.add_argument("--keep", type=Path, help="a folder in which the planted traces are kept and reused")
 options = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:

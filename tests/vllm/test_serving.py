@@ -59,16 +59,18 @@ def served(tmp_path_factory, tiny):
         with post(port, "completions", prompt="Endless", stream=True, max_tokens=4000) as endless:
             stream = chunks(endless)
             replies["in flight"] = next(stream)["token_ids"]
-            while not any(
-                rollout.finish_reason == "partial" and len(rollout.token_ids) and rollout.id == "0-5"
-                for rollout in Trace(folder / "trace").rollouts()
-            ):
+            while not shows_both_long_requests(Trace(folder / "trace")):
                 replies["in flight"] += next(stream)["token_ids"]
             kill_children(process)
         yield Trace(folder / "trace"), replies, process.wait(60)
     finally:
         kill_children(process)
         process.kill()
+
+
+def shows_both_long_requests(trace):
+    reasons = {rollout.id: rollout.finish_reason for rollout in trace.rollouts() if len(rollout.token_ids)}
+    return (reasons.get("0-4"), reasons.get("0-5")) == ("abort", "partial")
 
 
 def kill_children(process):
