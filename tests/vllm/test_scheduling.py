@@ -104,7 +104,7 @@ def test_a_sampling_rate_keeps_groups_whole(driven):
 
 def test_ray_actors_share_one_trace(tiny, tmp_path):
     # Behind the engine's own packages.
-    packages = [f"{name}=={version(name)}" for name in ("ray", "duckdb")]
+    packages = [f"{name}=={version(name)}" for name in ("ray", "duckdb", "uv")]
     uv("pip", "install", "--python", prepare(V18).python, "--target", tmp_path / "ray", *packages, doing="install Ray")
     (tmp_path / "hook").mkdir()
     (tmp_path / "hook" / "sitecustomize.py").write_text(f"import sys\nsys.path.append({str(tmp_path / 'ray')!r})")
