@@ -128,9 +128,10 @@ def test_lines_without_ids_are_numbered_across_files(tmp_path):
 
 def test_a_failed_import_keeps_the_trace_that_it_was_to_replace(tmp_path):
     trace = import_lines(tmp_path, PLAIN)
-    bad, inside = write_lines(tmp_path / "bad.jsonl", PLAIN, {}), write_lines(tmp_path / "trace" / "in.jsonl", PLAIN)
+    bad = write_lines(tmp_path / "bad.jsonl", PLAIN, {})
     assert "--force" in cli("import", tmp_path / "dump.jsonl", "-o", tmp_path / "trace", code=2).stderr
     assert "line 2" in cli("import", bad, "-o", tmp_path / "trace", "--force", code=2).stderr
+    inside = write_lines(tmp_path / "trace" / "in.jsonl", PLAIN)
     with pytest.raises(RolltapeError, match="would delete"):
         import_dumps(inside, tmp_path / "trace", force=True)
     assert listed(trace) == [("a", [1, 2], [3, 4], [-0.5, -1.5])]
