@@ -46,6 +46,10 @@ class Adapter(ABC):
                         cls(engine, settings)
             except Exception as error:
                 warn(f"this engine is NOT being recorded: {error!r}")
+        return cls.attached(engine)
+
+    @classmethod
+    def attached(cls, engine: Any) -> Self | None:
         adapter: Self | None = getattr(engine, _ATTRIBUTE, None)
         return adapter
 
@@ -60,7 +64,7 @@ class Adapter(ABC):
             try:
                 return original(engine, method, *args, **kwargs)
             finally:
-                if adapter := getattr(engine, _ATTRIBUTE, None):
+                if adapter := cls.attached(engine):
                     adapter.called(method, call.get("args") or (), call.get("kwargs"))
 
         around(engine_class, "collective_rpc", route)

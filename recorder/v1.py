@@ -47,7 +47,7 @@ def run_engine_core(*args: Any, **kwargs: Any) -> None:
 
 
 def _close(core: Any, *_: Any, **__: Any) -> None:
-    if adapter := getattr(core, "rolltape_adapter", None):
+    if adapter := V1Adapter.attached(core):
         adapter.recording.close()
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -60,6 +60,10 @@ def reading(location: str, salvage: bool = False) -> Iterator["Trace"]:
     finally:
         for warning in trace.warnings():
             say(f"warning: {warning}")
+
+
+def reading_if_given(location: str | None, salvage: bool) -> AbstractContextManager["Trace | None"]:
+    return nullcontext() if location is None else reading(location, salvage)
 
 
 @contextmanager

@@ -1,10 +1,20 @@
-from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, Candidate, Json, Salvage, progress_bar, reading, say, show, show_json
+from rolltape.commands.common import (
+    Baseline,
+    Candidate,
+    Json,
+    Salvage,
+    progress_bar,
+    reading,
+    reading_if_given,
+    say,
+    show,
+    show_json,
+)
 from rolltape.commands.diff import Control, Free
 from rolltape.commands.replay import Model, Weights
 
@@ -33,7 +43,7 @@ def run(
     with (
         reading(baseline, salvage) as one,
         reading(candidate, salvage) as other,
-        nullcontext() if control is None else reading(control, salvage) as trusted,
+        reading_if_given(control, salvage) as trusted,
     ):
         with progress_bar("comparing") as progress:
             comparison = compare(one, other, control=trusted, free=free, progress=progress)

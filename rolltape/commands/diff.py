@@ -1,9 +1,19 @@
-from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, Candidate, Json, Salvage, progress_bar, reading, say, show, show_json
+from rolltape.commands.common import (
+    Baseline,
+    Candidate,
+    Json,
+    Salvage,
+    progress_bar,
+    reading,
+    reading_if_given,
+    say,
+    show,
+    show_json,
+)
 
 Limits = Annotated[
     list[str] | None,
@@ -42,7 +52,7 @@ def run(
     with (
         reading(baseline, salvage) as one,
         reading(candidate, salvage) as other,
-        nullcontext() if control is None else reading(control, salvage) as trusted,
+        reading_if_given(control, salvage) as trusted,
         progress_bar("comparing") as progress,
     ):
         comparison = compare(one, other, control=trusted, epsilon=epsilon, free=free, progress=progress)

@@ -1,9 +1,17 @@
-from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, Json, OptionalCandidate, Salvage, progress_bar, reading, strict_json
+from rolltape.commands.common import (
+    Baseline,
+    Json,
+    OptionalCandidate,
+    Salvage,
+    progress_bar,
+    reading,
+    reading_if_given,
+    strict_json,
+)
 
 Query = Annotated[str, typer.Option("--query", "-q", help="DuckDB SQL over rollouts, tokens, events and settings.")]
 
@@ -22,7 +30,7 @@ def run(
 
     with (
         reading(baseline, salvage) as one,
-        nullcontext() if candidate is None else reading(candidate, salvage) as other,
+        reading_if_given(candidate, salvage) as other,
     ):
         with progress_bar("reading") as progress:
             listing = compare(one, other, progress=progress) if other else list_trace(one, progress)

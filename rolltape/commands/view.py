@@ -1,10 +1,9 @@
-from contextlib import nullcontext
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, OptionalCandidate, Salvage, reading
+from rolltape.commands.common import Baseline, OptionalCandidate, Salvage, reading, reading_if_given
 from rolltape.commands.diff import Control, Epsilon, Free
 
 Tokenizer = Annotated[
@@ -45,6 +44,6 @@ def run(
         return
     with (
         reading(baseline, salvage) as one,
-        nullcontext() if candidate is None else reading(candidate, salvage) as other,
+        reading_if_given(candidate, salvage) as other,
     ):
         browse(one, other, tokenizer, theme.value, control=control, epsilon=epsilon, free=free)
