@@ -11,7 +11,7 @@ import numpy as np
 
 from rolltape.analysis.comparison import compare
 from rolltape.traces.columns import lengths_of
-from rolltape.traces.manifest import new_trace
+from rolltape.traces.output import new_trace
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
 from rolltape.traces.schema import TOKEN_FIELDS, TOP_FIELDS

@@ -11,10 +11,10 @@ from typing import IO
 
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.tape import CLOSE_SECONDS
-from rolltape.traces import manifest
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.manifest import create_trace, is_trace
+from rolltape.traces.output import check_output, replacing
 from rolltape.traces.reader import Trace
-from rolltape.traces.schema import MANIFEST_FILE
 
 
 def record_command(
@@ -22,22 +22,15 @@ def record_command(
 ) -> int:
     """Returns the command's exit code. A trace that `force` replaces is put back if nothing gets recorded."""
     trace = settings.trace
-    manifest.check_output(trace, force)
+    check_output(trace, force)
     if not shutil.which(command[0], path=variables.get("PATH")):
         raise RolltapeError(f"cannot run {command[0]}: no such program. Put the command after --.")
-    replaced = _set_aside(trace)
-    manifest.create_trace(trace)
-    try:
+    with replacing(trace, lambda: is_trace(trace) and _holds_anything(Trace(trace, salvage=True))):
+        create_trace(trace)
         code = _run(command, variables | settings.environment(), log)
-    finally:
-        recorded = _settled(trace)
-        if not (recorded.rollout_count or recorded.dropped):
-            _undo(trace, replaced)
-        elif replaced:
-            shutil.rmtree(replaced)
-    if recorded.rollout_count or recorded.dropped:
-        return code
-    raise NothingRecordedError(_why_nothing(recorded, code), code)
+        if not _holds_anything(recorded := _settled(trace)):
+            raise NothingRecordedError(_why_nothing(recorded, code), code)
+    return code
 
 
 class NothingRecordedError(RolltapeError):
@@ -46,24 +39,8 @@ class NothingRecordedError(RolltapeError):
         self.command_code = command_code
 
 
-def _set_aside(trace: Path) -> Path | None:
-    return (
-        trace.rename(trace.with_name(f"{trace.name}.replaced-{time.time_ns()}")) if manifest.is_trace(trace) else None
-    )
-
-
-def _undo(trace: Path, replaced: Path | None) -> None:
-    """Leaves whatever else the command wrote there."""
-    (trace / MANIFEST_FILE).unlink()
-    for entry in manifest.own_entries(trace):
-        if not entry.name.startswith("."):
-            shutil.rmtree(entry)
-    if replaced:
-        for entry in replaced.iterdir():
-            entry.rename(trace / entry.name)
-        replaced.rmdir()
-    with suppress(OSError):
-        trace.rmdir()
+def _holds_anything(trace: Trace) -> bool:
+    return bool(trace.rollout_count or trace.dropped)
 
 
 def _run(command: list[str], variables: dict[str, str], log: IO[str] | None) -> int:

@@ -2,20 +2,15 @@
 
 import json
 import os
-import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.schema import FORMAT_VERSION, MANIFEST_FILE, WRITER_PREFIX
-from rolltape.traces.trainer import TRAINER
-
-_OUR_PREFIXES = (WRITER_PREFIX, ".")
+from rolltape.traces.schema import FORMAT_VERSION, MANIFEST_FILE
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -65,11 +60,15 @@ def is_trace(path: Path) -> bool:
     return False
 
 
+def is_vacant(folder: Path) -> bool:
+    return all(entry.name.startswith(".") for entry in folder.iterdir())
+
+
 def create_trace(path: Path) -> None:
     """Makes `path` a trace unless it is one. Many processes may do so at once."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Listed before the check: another process writes the manifest before anything else.
-    occupied = any(not entry.name.startswith(".") for entry in path.iterdir())
+    occupied = not is_vacant(path)
     if is_trace(path):
         decode((path / MANIFEST_FILE).read_bytes(), str(path / MANIFEST_FILE))
     elif occupied:
@@ -82,36 +81,3 @@ def create_trace(path: Path) -> None:
 def update_manifest(path: Path, **entries: Any) -> None:
     file = path / MANIFEST_FILE
     write_json(file, decode(file.read_bytes(), str(file)) | entries)
-
-
-def check_output(path: Path, force: bool) -> None:
-    """Refuses an output path that is taken. Even --force replaces only a trace."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return
-    if not is_trace(path):
-        raise RolltapeError(f"{path} exists and is not a trace, so it is left alone. Choose another path.")
-    if not force:
-        raise RolltapeError(f"{path} already holds a trace. Choose another path, or pass --force to replace it.")
-    if others := sorted(set(path.iterdir()) - set(own_entries(path))):
-        raise RolltapeError(f"{others[0]} is not part of the trace, and --force would delete it. Move it first.")
-
-
-def own_entries(trace: Path) -> list[Path]:
-    """What rolltape put in a trace's directory. A job may have been told to write its own files there too."""
-    ours = [entry for entry in trace.iterdir() if entry.name == MANIFEST_FILE or entry.name.startswith(_OUR_PREFIXES)]
-    return ours + [trace / TRAINER] * is_trace(trace / TRAINER)
-
-
-@contextmanager
-def new_trace(path: Path, force: bool = False) -> Iterator[Path]:
-    """Yields a draft trace that takes the place of `path` only if the block succeeds."""
-    check_output(path, force)
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as scratch:
-        draft = Path(scratch) / "draft"
-        create_trace(draft)
-        yield draft
-        if is_trace(path):
-            shutil.move(path, Path(scratch) / "replaced")
-        draft.replace(path)

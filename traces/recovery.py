@@ -7,10 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltape.traces.reader import Source, Trace
-from rolltape.traces.schema import PARTIAL
+from rolltape.traces.schema import PARTIAL, SEALING_FOLDER
 from rolltape.traces.writer import TraceWriter
-
-_DRAFT = ".sealing"
 
 
 def seal(path: Path) -> None:
@@ -23,7 +21,7 @@ def seal(path: Path) -> None:
     for source in trace.sources:
         batches = (trace.read(chunk) for chunk in trace.chunks if chunk.source is source)
         if not source.finished or any(len(_whole(batch)) < len(batch) for batch in batches):
-            _rewrite(trace, source, path / _DRAFT)
+            _rewrite(trace, source, path / SEALING_FOLDER)
             _move_into_place(path)
 
 
@@ -43,7 +41,7 @@ def _rewrite(trace: Trace, source: Source, draft: Path) -> None:
 
 
 def _move_into_place(path: Path) -> None:
-    draft = path / _DRAFT
+    draft = path / SEALING_FOLDER
     for ready in draft.glob("writer-*"):
         shutil.rmtree(path / ready.name, ignore_errors=True)
         ready.rename(path / ready.name)

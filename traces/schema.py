@@ -11,6 +11,9 @@ DROPPED_FILE = "dropped.json"
 SEGMENT_PREFIX = "rollouts-"
 EVENTS_FILE = "events.arrows.zst"
 JOURNAL_FILE = "journal.arrows.zst"
+# Scratch space of an unfinished replay.
+REPORTS_FOLDER = ".reports"
+SEALING_FOLDER = ".sealing"
 
 # The finish reason of a rollout that was still in flight when its recording ended.
 PARTIAL = "partial"

@@ -21,7 +21,7 @@ def run(
     from rolltape.recorder.launch import NothingRecordedError, record_command
     from rolltape.recorder.settings import Settings, parse_size
     from rolltape.replayer.recording_environment import recording_variables
-    from rolltape.traces.manifest import check_output
+    from rolltape.traces.output import check_output
 
     settings = Settings(output, top_k, rate, parse_size(max_size))
     check_output(output, force)

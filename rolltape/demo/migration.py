@@ -14,7 +14,7 @@ from rolltape.recorder.settings import Settings
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import download_notice, prepare
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.manifest import check_output, new_trace
+from rolltape.traces.output import check_output, new_trace
 
 TRACES = ("baseline", "candidate", "fixed")
 FIX = {"logprobs_mode": "processed_logprobs"}

@@ -42,7 +42,18 @@ def test_files_that_a_job_wrote_beside_the_trace_are_never_deleted(tmp_path):
 
     write_trace(tmp_path / "old", [make_rollout(0)])
     checkpoint.rename(tmp_path / "old" / "checkpoint")
-    assert "would delete it" in cli("record", "-o", tmp_path / "old", "--force", "--", "true", code=2).stderr
+    assert "is not part of the trace" in cli("record", "-o", tmp_path / "old", "--force", "--", "true", code=2).stderr
+
+
+def test_force_leaves_hidden_files_where_they_are(tmp_path, request):
+    trace = tmp_path / "trace"
+    cli("export", write_trace(trace, [make_rollout(1), make_rollout(2)]).location, "-o", tmp_path / "two.jsonl")
+    (trace / ".git").mkdir()
+    cli("record", "-o", trace, "--force", "--", sys.executable, "-c", WRITES_ONE, code=7, cwd=request.config.rootpath)
+    assert Trace(trace).rollout_count == 1
+    cli("import", tmp_path / "two.jsonl", "-o", trace, "--force")
+    assert Trace(trace).rollout_count == 2
+    assert sorted(entry.name for entry in trace.iterdir()) == [".git", "manifest.json", "writer-0000"]
 
 
 @pytest.mark.parametrize(

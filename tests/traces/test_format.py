@@ -14,7 +14,7 @@ from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
 from rolltape.traces.frames import FrameWriter
 from rolltape.traces.identity import weights_digest
-from rolltape.traces.manifest import new_trace
+from rolltape.traces.output import new_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch, to_batch
 from rolltape.traces.summary import summarize

@@ -11,7 +11,7 @@ from rolltape.traces.importers.files import find_files
 from rolltape.traces.importers.reading import Reading
 from rolltape.traces.importers.record import Record
 from rolltape.traces.importers.settings import SAMPLING_NAMES, read_engine, read_sampling
-from rolltape.traces.manifest import new_trace
+from rolltape.traces.output import new_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.trainer import TRAINER
 
