@@ -23,14 +23,11 @@ def control_scale(control: Listing) -> float:
         raise RolltapeError("the control trace has no finite logprobs. Give a replay of the baseline that you trust.")
     tokens = control.rollouts["tokens"].to_numpy().sum()
     rows = scored[:: max(len(scored) // _ROLLOUTS, tokens // _TOKENS, 1)].tolist()
-    heights, unexcused = [], []
-    for matched in control.matched(rows):
-        aligned = align(matched.baseline, matched.candidate, replace(control.rules, control_scale=1.0))
-        deltas = deltas_of(aligned)
-        size = np.minimum(deltas.size, _LARGEST)
-        heights.append(size / deltas.floor)
-        unexcused.append((size - edge_jumps(aligned)) / deltas.floor)
-    every = np.concatenate(heights)
-    mean = np.minimum(every, np.quantile(every, 0.97)).mean()
-    tail = np.quantile(np.concatenate(unexcused), _QUANTILE)
+    matched = control.matched(rows)
+    aligned = align(matched.baseline, matched.candidate, replace(control.rules, control_scale=1.0))
+    deltas = deltas_of(aligned)
+    size = np.minimum(deltas.size, _LARGEST)
+    heights = size / deltas.floor
+    mean = np.minimum(heights, np.quantile(heights, 0.97)).mean()
+    tail = np.quantile((size - aligned.per_token(edge_jumps(aligned))) / deltas.floor, _QUANTILE)
     return float(max(mean / HEALTHY_NOISE, tail / _HEALTHY_TAIL, FLOAT32_SCALE))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,8 @@ from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch
 
 TraceLike = Trace | str | os.PathLike[str]
-Fetched = tuple[Rollout, pa.RecordBatch] | None
+_SIDES = ("baseline", "candidate")
+_NOT_COMPARED = [np.empty(0, dtype) for dtype in (np.float32, np.float32, bool, bool)]
 
 
 @dataclass(frozen=True)
@@ -58,24 +59,39 @@ class Listing:
 
     def pairs(self, rows: Iterable[int]) -> Iterator[Pair]:
         """These rows of `rollouts`, in the order given."""
-        for row, one, other in self._fetched(rows):
-            arrays = [np.empty(0, dtype) for dtype in (np.float32, np.float32, bool, bool)]
-            if one and other:
-                arrays = token_arrays(inspect(one[1], other[1], self.rules))
-            delta, floor, divergent, flips = arrays
-            rollouts = one[0] if one else None, other[0] if other else None
-            yield Pair(row["id"], *rollouts, delta, floor, divergent, flips, row["first_divergence"])
+        table = self._rows(rows)
+        held = [table[f"{name}_chunk"].is_valid().to_numpy() for name in _SIDES]
+        fetched = {n: self._fetch(n, table.filter(mask)) for n, mask in enumerate(held) if mask.any()}
+        rollouts = {n: from_batch(whole) for n, (whole, _) in fetched.items()}
+        paired = held[0] & held[1]
+        compared = self._by_rollout(slim.filter(paired[held[n]]) for n, (_, slim) in fetched.items())
+        for index, row in enumerate(table.select(["id", "first_divergence"]).to_pylist()):
+            one, other = (next(rollouts[n]) if mask[index] else None for n, mask in enumerate(held))
+            delta, floor, divergent, flips = next(compared) if paired[index] else _NOT_COMPARED
+            yield Pair(row["id"], one, other, delta, floor, divergent, flips, row["first_divergence"])
 
-    def matched(self, rows: Iterable[int]) -> Iterator[Matched]:
-        return (Matched(one and one[1], other and other[1]) for _, one, other in self._fetched(rows))
+    def matched(self, rows: Iterable[int]) -> Matched:
+        """Those of these rows that every side has."""
+        names = _SIDES[: 2 if self.candidate else 1]
+        table = self._rows(rows).select([f"{name}_{part}" for name in names for part in ("chunk", "row")]).drop_null()
+        slim = [self._fetch(n, table)[1] if table and n < len(names) else None for n in (0, 1)]
+        return Matched(*slim)
 
-    def _fetched(self, rows: Iterable[int]) -> Iterator[tuple[dict[str, Any], Fetched, Fetched]]:
-        described = [self.rollouts.slice(row, 1).to_pylist()[0] for row in rows]
-        baselines, candidates = (
-            _fetch(side, [(row[f"{name}_chunk"], row[f"{name}_row"]) for row in described])
-            for name, side in zip(("baseline", "candidate"), self.sides, strict=True)
-        )
-        return zip(described, baselines, candidates, strict=True)
+    def _rows(self, rows: Iterable[int]) -> pa.Table:
+        # Not `take`, which would first copy each whole column into one array.
+        return pa.concat_tables([self.rollouts[:0], *(self.rollouts.slice(row, 1) for row in rows)])
+
+    def _fetch(self, number: int, table: pa.Table) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+        side, name = self.sides[number], _SIDES[number]
+        assert side
+        return side.fetch(table[f"{name}_chunk"].to_numpy(), table[f"{name}_row"].to_numpy())
+
+    def _by_rollout(self, sides: Iterable[pa.RecordBatch]) -> Iterator[list[Array]]:
+        baseline, candidate = sides
+        seen = inspect(baseline, candidate, self.rules)
+        arrays = token_arrays(seen)
+        for start, end in pairwise(seen.aligned.offsets):
+            yield [array[start:end] for array in arrays]
 
 
 def token_arrays(seen: Inspection) -> list[Array]:
@@ -84,23 +100,6 @@ def token_arrays(seen: Inspection) -> list[Array]:
     divergent[seen.divergent] = flipped[seen.deltas.edge_flips] = True
     with np.errstate(invalid="ignore", over="ignore"):
         return [seen.deltas.candidate - seen.deltas.baseline, seen.deltas.floor, divergent, flipped]
-
-
-def _fetch(side: Side | None, places: list[tuple[int | None, int]]) -> list[Fetched]:
-    """The rollout at each (chunk, row), whole and slim. Each chunk is read once."""
-    found: list[Fetched] = [None] * len(places)
-    wanted: dict[int, list[int]] = {}
-    for index, (chunk, _) in enumerate(places):
-        if chunk is not None:
-            wanted.setdefault(chunk, []).append(index)
-    for chunk, indices in wanted.items():
-        assert side
-        rows = np.array([places[index][1] for index in indices])
-        batch = side.trace.read(side.trace.chunks[chunk]).take(rows)
-        slim = side.slim(batch, chunk, rows)
-        for row, (index, rollout) in enumerate(zip(indices, from_batch(batch), strict=True)):
-            found[index] = rollout, slim.slice(row, 1)
-    return found
 
 
 def opened(trace: TraceLike) -> Trace:
@@ -134,6 +133,6 @@ def _updated(side: Side, previous: Listing) -> Iterator[pa.RecordBatch]:
     for number, chunk in enumerate(side.trace.chunks):
         old = frames.get((chunk.file, chunk.content[0])) if isinstance(chunk.content, tuple) else None
         if old is None:
-            yield lone_rows(Matched(side.read(number), None), None)
+            yield lone_rows(Matched(side.read([number]), None), None)
         elif rows := known[bounds[old] : bounds[old + 1]]:
             yield from rows.set_column(column, "baseline_chunk", [np.full(len(rows), number, np.int32)]).to_batches()

@@ -1,10 +1,11 @@
 """Pairs two traces' rollouts by id, in bounded memory whatever their order.
 
-Both traces are read in step, a few chunks a round. A replay keeps roughly its recording's order, so nearly every
-rollout meets its partner within a round or two. Those that pile up wait on disk, and are paired at the end.
+Both traces are read in step, a few chunks a round. A replay keeps roughly its recording's order, so most rollouts meet
+their partners in the same round, and the rest wait a few more. Those that pile up go to disk until the end.
 """
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import closing
 from functools import partial
@@ -14,89 +15,97 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.analysis.ragged import merged
 from rolltape.analysis.side import Matched, Side
 from rolltape.analysis.spill import Spill
 from rolltape.traces.columns import Array, offsets_of
+from rolltape.traces.reader import merged
 
-ROUND_CHUNKS = 3
-_PARTITION_ROUNDS = 3
+# Large, since every batch costs some milliseconds of Python, which only one thread can run at a time.
+ROUND_BYTES = 12 * 2**20
 WAITING_BYTES = 16 * 2**20
-_PIECE_TOKENS = 400_000
+_PIECE_TOKENS = 1_000_000
+_PARTITION_ROUNDS = 2
 
 # Gathering the rows is left to whichever thread takes the piece.
 Piece = Callable[[], Matched]
 Batches = list[pa.RecordBatch]
+Sides = tuple[Batches, Batches]
 
 
 def pieces(baseline: Side, candidate: Side | None, pool: Executor, each_round: Callable[[], None]) -> Iterator[Piece]:
     """Every rollout of both traces, once."""
+    rounds = 1 + max(sum(c.nbytes for c in side.trace.chunks) for side in (baseline, candidate) if side) // ROUND_BYTES
     if candidate is None:
-        for number in range(len(baseline.trace.chunks)):
-            yield partial(lambda number: Matched(baseline.read(number), None), number)
+        for batches in _rounds(baseline, rounds, pool):
+            yield from _alone(batches, [])
         return
-    rounds = -(-max(len(baseline.trace.chunks), len(candidate.trace.chunks), 1) // ROUND_CHUNKS)
-    waiting: tuple[Batches, Batches] = ([], [])
+    waiting: Sides = ([], [])
     partitions = 1 + rounds // _PARTITION_ROUNDS
     with closing(Spill(partitions)) as left, closing(Spill(partitions)) as right:
         for fresh in zip(_rounds(baseline, rounds, pool), _rounds(candidate, rounds, pool), strict=True):
             each_round()
-            found, waiting = _join(waiting[0] + fresh[0], waiting[1] + fresh[1])
-            yield from found
-            for spill, batches in zip((left, right), waiting, strict=True):
-                if sum(batch.nbytes for batch in batches) > WAITING_BYTES:
-                    spill.add(batches)
-                    batches.clear()
-        if not (left.used or right.used):
-            yield from _alone(*waiting)
-            return
-        left.add(waiting[0])
-        right.add(waiting[1])
-        for parts in zip(left.partitions(), right.partitions(), strict=True):
-            found, waiting = _join(*parts)
-            yield from found
-            yield from _alone(*waiting)
+            fresh = yield from _join(*fresh, least=0.25)
+            waiting = waiting[0] + fresh[0], waiting[1] + fresh[1]
+            if max(map(_size, waiting)) > WAITING_BYTES:
+                waiting = yield from _join(*waiting, least=0.25)
+                for spill, batches in zip((left, right), waiting, strict=True):
+                    if _size(batches) > WAITING_BYTES:
+                        spill.add(batches)
+                        batches.clear()
+        parts: Iterable[Sides] = [waiting]
+        if left.used or right.used:
+            left.add(waiting[0])
+            right.add(waiting[1])
+            parts = zip(left.partitions(), right.partitions(), strict=True)
+        for part in parts:
+            yield from _alone(*(yield from _join(*part)))
+
+
+def _size(batches: Batches) -> int:
+    return sum(batch.get_total_buffer_size() for batch in batches)
 
 
 def _rounds(side: Side, rounds: int, pool: Executor) -> Iterator[Batches]:
     """An equal share of the side's rollouts each round, read one round ahead."""
     firsts = offsets_of(np.array([chunk.rollouts for chunk in side.trace.chunks], np.int64))
     bounds = [*np.searchsorted(firsts[:-1], np.arange(rounds) * firsts[-1] / rounds), len(side.trace.chunks)]
-    ahead: list[list[Future[pa.RecordBatch]]] = []
+    ahead: deque[Future[Batches]] = deque()
     for start, end in pairwise(bounds):
-        ahead.append([pool.submit(side.read, number) for number in range(start, end)])
+        ahead.append(pool.submit(_read, side, range(start, end)))
         if len(ahead) > 1:
-            yield [read.result() for read in ahead.pop(0)]
-    yield [read.result() for read in ahead.pop()]
+            yield ahead.popleft().result()
+    yield ahead.pop().result()
 
 
-def _join(baseline: Batches, candidate: Batches) -> tuple[list[Piece], tuple[Batches, Batches]]:
-    """The pairs among these rollouts, and the rollouts of each side that are left."""
+def _read(side: Side, numbers: range) -> Batches:
+    return [side.read(numbers)] if numbers else []
+
+
+def _join(baseline: Batches, candidate: Batches, least: float = 0) -> Generator[Piece, None, Sides]:
+    """Yields the pairs among these rollouts, and returns those of each side that are left.
+
+    Where less than the share `least` has a partner, all are left: that spares copying the rest.
+    """
     if not baseline or not candidate:
-        return [], (baseline, candidate)
-    offered = merged(candidate)
-    ids = pa.chunked_array([batch["id"] for batch in baseline])
-    partners = pc.index_in(ids, value_set=offered["id"]).fill_null(-1).to_numpy()
-    found: list[Piece] = []
-    left = []
-    for batch, rows in zip(
-        baseline, np.split(partners, np.cumsum([len(b) for b in baseline[:-1]], dtype=int)), strict=True
-    ):
-        paired = np.flatnonzero(rows >= 0)
-        found += [partial(_gather, batch, part, offered, rows[part]) for part in _split(batch, paired)]
-        if len(paired) < len(batch):
-            left.append(_take(batch, np.flatnonzero(rows < 0)))
-    unclaimed = np.ones(len(offered), bool)
-    unclaimed[partners[partners >= 0]] = False
-    right = [_take(offered, np.flatnonzero(unclaimed))] if unclaimed.any() else []
-    return found, ([merged(left)] if left else [], right)
+        return baseline, candidate
+    ours, theirs = (pa.chunked_array([batch["id"] for batch in side]) for side in (baseline, candidate))
+    partners = pc.index_in(ours, value_set=theirs.combine_chunks()).fill_null(-1).to_numpy()
+    paired = np.flatnonzero(partners >= 0)
+    if len(paired) <= least * min(len(ours), len(theirs)):
+        return baseline, candidate
+    one, other = merged(baseline), merged(candidate)
+    yield from (partial(_gather, one, rows, other, partners[rows]) for rows in _split(one, paired))
+    return _without(one, paired), _without(other, partners[paired])
+
+
+def _without(batch: pa.RecordBatch, rows: Array) -> Batches:
+    left = np.delete(np.arange(len(batch)), rows)
+    return [batch.take(left)] if len(left) else []
 
 
 def _split(batch: pa.RecordBatch, rows: Array) -> list[Array]:
-    """Cuts rows into runs of a size that the processor's cache likes."""
+    """Cuts rows into runs of a size that keeps a piece's arrays small."""
     tokens = np.cumsum(batch["tokens"].to_numpy()[rows])
-    if not len(rows):
-        return []
     cuts = np.linspace(0, tokens[-1], round(tokens[-1] / _PIECE_TOKENS) + 1)[1:-1]
     return [part for part in np.split(rows, np.searchsorted(tokens, cuts)) if len(part)]
 

@@ -73,12 +73,5 @@ def union(indices: Array, others: Array) -> Array:
     return np.union1d(indices, others) if len(others) else indices
 
 
-def merged(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    if len(batches) == 1:
-        return batches[0]
-    columns = [pa.concat_arrays(parts) for parts in zip(*(batch.columns for batch in batches), strict=True)]
-    return pa.RecordBatch.from_arrays(columns, schema=batches[0].schema)
-
-
 def masked(values: Array, null: Array) -> pa.Array:
     return pa.array(values, mask=null if null.any() else None)

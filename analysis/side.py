@@ -1,5 +1,6 @@
 """One side of a comparison: a trace's chunks, cut down to the columns that comparing needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,22 +23,33 @@ class Side:
     def __init__(self, trace: Trace, other: Trace | None, whole_top_k: bool) -> None:
         self.trace = trace
         self._whole_top_k = whole_top_k
-        self._scales = rounding_scales(trace, other)
+        scales = rounding_scales(trace, other)
+        # By chunk.
+        self._scales = np.array([scales[chunk.source.name] for chunk in trace.chunks])
+        self._modes = np.array([chunk.source.engine.logprobs_mode or "" for chunk in trace.chunks], str)
         self._first_ordinals = offsets_of(np.array([chunk.rollouts for chunk in trace.chunks], np.int64))
 
-    def read(self, number: int) -> pa.RecordBatch:
-        batch = self.trace.read(self.trace.chunks[number])
-        rows = np.arange(len(batch))
-        slim = self.slim(batch, number, rows)
+    def read(self, numbers: Sequence[int]) -> pa.RecordBatch:
+        batch, counts = self.trace.read_together([self.trace.chunks[number] for number in numbers])
+        slim = self._slim(batch, np.repeat(numbers, counts), np.concatenate([np.arange(count) for count in counts]))
         # A view keeps the whole chunk in memory, and top-k lists can be most of it.
-        return slim.take(rows) if 2 * slim.nbytes < batch.nbytes else slim
+        wasteful = 2 * slim.get_total_buffer_size() < batch.get_total_buffer_size()
+        return slim.take(np.arange(len(slim))) if wasteful else slim
 
-    def slim(self, batch: pa.RecordBatch, number: int, rows: Array) -> pa.RecordBatch:
-        """`batch` holds these rows of chunk `number`."""
-        count, source = len(batch), self.trace.chunks[number].source
-        lengths = lengths_of(batch["token_ids"])
+    def fetch(self, chunks: Array, rows: Array) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+        """The rollout at each chunk and row, whole and slim. Each chunk is read once."""
+        numbers = np.unique(chunks)
+        wanted = [rows[chunks == number] for number in numbers]
+        batch, _ = self.trace.read_together([self.trace.chunks[number] for number in numbers], wanted)
+        if len(numbers) > 1:
+            batch = batch.take(np.argsort(chunks, kind="stable").argsort())
+        return batch, self._slim(batch, chunks, rows)
+
+    def _slim(self, batch: pa.RecordBatch, chunks: Array, rows: Array) -> pa.RecordBatch:
+        lengths, modes = lengths_of(batch["token_ids"]), self._modes[chunks]
         temperature, edge = temperatures_and_edges(batch["sampling"])
-        mode = source.engine.logprobs_mode
+        raw = np.char.startswith(modes, "raw")
+        divisors = np.where(modes == "", divisor(temperature, None), divisor(temperature, "processed_logprobs"))
         # Copied: these end up in the table of rollouts, where a view would keep every chunk in memory.
         columns = {name: pa.concat_arrays([batch[name], batch[name][:0]]) for name in _KEPT}
         columns |= {name: _packed(batch[name]) for name in _PACKED}
@@ -47,15 +59,15 @@ class Side:
             "likeliest_ids": _likeliest_ids(batch, lengths),
             "tokens": lengths,
             "prompt_tokens": lengths_of(batch["prompt_token_ids"]),
-            "chunk": np.full(count, number, np.int32),
+            "chunk": chunks.astype(np.int32),
             "row": rows.astype(np.int32),
-            "ordinal": rows + self._first_ordinals[number],
+            "ordinal": rows + self._first_ordinals[chunks],
             "temperature": temperature,
-            "edge": np.zeros(count) if str(mode).startswith("raw") else edge,
-            "rounding": np.full(count, self._scales[source.name]),
+            "edge": np.where(raw, 0, edge),
+            "rounding": self._scales[chunks],
             # NaN where the temperature matters and is unknown: the other side may know it.
-            "divisor": np.where(np.isnan(temperature) & (divisor(0.5, mode) < 1), np.nan, divisor(temperature, mode)),
-            "logits": np.full(count, str(mode).endswith("logits"), np.int8),
+            "divisor": np.select([raw, np.isnan(temperature)], [1, np.nan], divisors),
+            "logits": np.char.endswith(modes, "logits").astype(np.int8),
         }
         return pa.RecordBatch.from_pydict(columns)
 

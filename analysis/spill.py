@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.ragged import merged, pack
+from rolltape.analysis.ragged import pack
 from rolltape.traces.columns import Array
+from rolltape.traces.reader import merged
 
 
 class Spill:

@@ -42,7 +42,7 @@ def token_batches(listing: Listing, names: list[str], rows: Array | None = None)
         arrays = [columns[field.name]() if field.name in columns else pa.nulls(count, field.type) for field in schema]
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-    batches = scan(*listing.sides, work) if rows is None else map(work, listing.matched(rows.tolist()))
+    batches = scan(*listing.sides, work) if rows is None else [work(listing.matched(rows.tolist()))]
     return (batch for batch in batches if batch)
 
 

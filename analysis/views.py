@@ -13,11 +13,11 @@ import pyarrow.dataset as ds
 
 from rolltape.analysis.cache import private_folder
 from rolltape.analysis.listing import Listing
-from rolltape.analysis.ragged import merged
+from rolltape.analysis.settings import settings_of
 from rolltape.analysis.token_rows import TOKENS, token_batches
 from rolltape.traces.columns import Array
-from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.reader import merged
 
 _EVENTS = pa.schema(
     {
@@ -29,7 +29,6 @@ _EVENTS = pa.schema(
         "details": pa.string(),
     }
 )
-_SETTINGS = pa.schema({"name": pa.string(), "baseline": pa.string(), "candidate": pa.string(), "differs": pa.bool_()})
 # Up to this many rollouts are fetched one by one; for more, a pass over the traces is quicker.
 _FETCHED_ROLLOUTS = 200
 
@@ -79,12 +78,8 @@ def connect(listing: Listing) -> duckdb.DuckDBPyConnection:
     connection.register("rollouts", listing.rollouts)
     connection.register("tokens", _Tokens(listing))
     connection.register("events", _events(listing))
-    connection.register("settings", _settings(listing))
+    connection.register("settings", settings_of(listing))
     return connection
-
-
-def query(listing: Listing, sql: str) -> pa.Table:
-    return pa.Table.from_batches(list(stream(listing, sql)))
 
 
 def stream(listing: Listing, sql: str) -> Iterator[pa.RecordBatch]:
@@ -109,22 +104,3 @@ def _events(listing: Listing) -> pa.Table:
         for event in source.events
     ]
     return pa.Table.from_pylist(rows, _EVENTS).sort_by("time")
-
-
-def _settings(listing: Listing) -> pa.Table:
-    baseline = _flattened(listing.baseline.engine)
-    candidate = _flattened(listing.candidate.engine) if listing.candidate else {}
-    rows = [
-        {"name": name, "baseline": baseline.get(name), "candidate": candidate.get(name)}
-        # A setting that only one side states is unknown on the other, not different.
-        | {"differs": baseline[name] != candidate[name] if name in baseline and name in candidate else None}
-        for name in sorted(baseline | candidate)
-    ]
-    return pa.Table.from_pylist(rows, _SETTINGS)
-
-
-def _flattened(engine: Engine) -> dict[str, str]:
-    values = {name: value for name, value in vars(engine).items() if isinstance(value, str)} | engine.config
-    values |= {f"packages.{name}": value for name, value in engine.packages.items()}
-    values |= {f"arguments.{name}": value for name, value in engine.arguments.items()}
-    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}

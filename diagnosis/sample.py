@@ -10,7 +10,7 @@ import pyarrow as pa
 from rolltape.analysis.comparison import Comparison
 from rolltape.analysis.floor import noise_floor
 from rolltape.analysis.listing import Pair
-from rolltape.analysis.views import query
+from rolltape.analysis.settings import settings_of
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.replayer.reference.sketch import temperature_of
 from rolltape.traces.columns import Array
@@ -83,22 +83,26 @@ def _choose(table: pa.Table) -> dict[int, float]:
     for bit, trait in enumerate(traits):
         strata |= trait.astype(np.int16) << bit
     strata = strata[others]
-    present = np.flatnonzero(np.bincount(strata))
+    sizes = np.bincount(strata)
+    present = int(np.count_nonzero(sizes))
+    count = max(_LEAST_IN_STRATUM, budget // present)
+    chunks = column("baseline_chunk"), column("candidate_chunk")
     chosen = dict.fromkeys(worst.tolist(), 1.0)
-    chunks = column("baseline_chunk").astype(np.int64) << 32 | column("candidate_chunk")
-    for stratum in present:
-        members = others[strata == stratum]
-        picked = _latest(members, chunks, max(_LEAST_IN_STRATUM, budget // len(present)))
-        chosen |= dict.fromkeys(picked.tolist(), len(members) / len(picked))
+    # The rarest first: they dictate which chunks are read, and the rest can mostly be found in those.
+    for stratum in np.argsort(sizes, kind="stable")[-present:]:
+        picked = _nearest(others[strata == stratum], count, chunks, list(chosen))
+        chosen |= dict.fromkeys(picked.tolist(), sizes[stratum] / len(picked))
     return dict(sorted(chosen.items()))
 
 
-def _latest(members: Array, chunks: Array, count: int) -> Array:
-    """Random members from the last chunks that have any, so that strata share chunks: reading is the main cost."""
-    if len(members) <= count:
-        return members
-    latest = members[chunks[members] >= np.partition(chunks[members], -count)[-count]]
-    return np.random.default_rng(0).choice(latest, count, replace=False)
+def _nearest(members: Array, count: int, chunks: tuple[Array, Array], chosen: list[int]) -> Array:
+    """Random members, from chunks that the chosen need anyway or else from few others: reading is the main cost."""
+    unread = sum(~np.isin(side[members], side[chosen]) for side in chunks)
+    numbers = chunks[0][members]
+    costs = unread * (len(members) + 1 - np.bincount(numbers)[numbers] + numbers / (numbers.max() + 1))
+    least = min(_LEAST_IN_STRATUM, len(members)) - 1
+    cheapest = members[costs <= np.partition(costs, least)[least]]
+    return np.random.default_rng(0).choice(cheapest, min(count, len(cheapest)), replace=False)
 
 
 def _scores(name: Literal["baseline", "candidate"], trace: Trace, pairs: list[Pair]) -> Scores:
@@ -134,5 +138,5 @@ def _declared_alike(pair: Pair) -> Pair:
 
 
 def _differing_settings(comparison: Comparison) -> dict[str, tuple[Any, Any]]:
-    rows = query(comparison, "SELECT * FROM settings WHERE differs ORDER BY name").to_pylist()
+    rows = (row for row in settings_of(comparison).to_pylist() if row["differs"])
     return {row["name"]: (row["baseline"], row["candidate"]) for row in rows if not _IDLE.search(row["name"])}

@@ -8,6 +8,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from rolltape.traces.errors import DamagedTraceError
 _MARKER = struct.pack("<II", 0x184D2A5B, 16)
 _COUNTS = struct.Struct("<III")
 _HEADER_BYTES = len(_MARKER) + _COUNTS.size + 4
+_ZSTD_HEADER_BYTES = 18
 MAX_FRAME_BYTES = 2**31
 
 
@@ -29,6 +31,7 @@ class Frame:
     size: int
     rows: int
     tokens: int
+    unpacked: int  # bytes, as zstd's own header says: unchecked until the frame is read
 
 
 def _header(size: int, rows: int, tokens: int) -> bytes:
@@ -52,16 +55,19 @@ class FrameWriter:
 
     def append(self, *batches: pa.RecordBatch) -> None:
         """Writes a frame for each, or raises and leaves the file as it was."""
-        framed = [self._framed(batch.serialize(), batch.num_rows, self._count_tokens(batch)) for batch in batches]
-        data = b"".join(framed if self.size else [self._schema_frame, *framed])
-        written = 0
+        pieces = [] if self.size else [*self._schema_frame]
+        for batch in batches:
+            pieces += self._framed(batch.serialize(), batch.num_rows, self._count_tokens(batch))
+        size = self.size
         try:
-            while written < len(data):
-                written += os.pwrite(self._file.fileno(), data[written:], self.size + written)
+            for piece in pieces:
+                while piece:
+                    written = os.pwrite(self._file.fileno(), piece, size)
+                    piece, size = piece[written:], size + written
         except OSError:
             self._file.truncate(self.size)
             raise
-        self.size += written
+        self.size = size
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -69,9 +75,9 @@ class FrameWriter:
     def close(self) -> None:
         self._file.close()
 
-    def _framed(self, message: pa.Buffer, rows: int, tokens: int) -> bytes:
+    def _framed(self, message: pa.Buffer, rows: int, tokens: int) -> tuple[bytes, bytes]:
         frame = self._compressor.compress(message)
-        return _header(len(frame), rows, tokens) + frame
+        return _header(len(frame), rows, tokens), frame
 
 
 def batch_frames(file: pa.NativeFile, name: str) -> Iterator[tuple[Frame, pa.Schema]]:
@@ -93,15 +99,24 @@ def _scan(file: pa.NativeFile, name: str) -> Iterator[Frame]:
     """Yields the whole frames of a file, the schema's first, and stops at a torn tail."""
     offset, end = 0, file.size()
     while offset + _HEADER_BYTES <= end:
-        header = file.read_at(_HEADER_BYTES, offset)
+        header = file.read_at(_HEADER_BYTES + _ZSTD_HEADER_BYTES, offset)
         size, rows, tokens = _COUNTS.unpack_from(header, len(_MARKER))
-        if header != _header(size, rows, tokens):
+        if not header.startswith(_header(size, rows, tokens)):
             raise DamagedTraceError(name, f"fails its checksum at byte {offset}")
         offset += _HEADER_BYTES
         if offset + size > end:
             return
-        yield Frame(offset, size, rows, tokens)
+        yield Frame(offset, size, rows, tokens, _unpacked_size(header[_HEADER_BYTES:]))
         offset += size
+
+
+def _unpacked_size(start: bytes) -> int:
+    """0 for a frame that is not one of ours."""
+    try:
+        declared = zstandard.get_frame_parameters(start)
+    except zstandard.ZstdError:
+        return 0
+    return declared.content_size if declared.has_checksum and declared.content_size <= MAX_FRAME_BYTES else 0
 
 
 def _read_schema(file: pa.NativeFile, name: str, frame: Frame) -> pa.Schema:
@@ -127,10 +142,8 @@ def read_batch(file: pa.NativeFile, name: str, frame: Frame, stored: pa.Schema, 
 
 def _decompress(file: pa.NativeFile, name: str, frame: Frame) -> pa.Buffer:
     data = file.read_at(frame.size, frame.offset)
-    try:
-        declared = zstandard.get_frame_parameters(data)
-        if declared.has_checksum and declared.content_size <= MAX_FRAME_BYTES:
-            return pa.py_buffer(zstandard.ZstdDecompressor().decompress(data))
-    except zstandard.ZstdError:
-        pass
+    # Arrow's zstd is a little quicker, and takes its memory from a pool.
+    with suppress(OSError):
+        if frame.unpacked:
+            return pa.decompress(data, frame.unpacked, "zstd")
     raise DamagedTraceError(name, f"fails its checksum at byte {frame.offset}")

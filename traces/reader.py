@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +14,17 @@ import pyarrow as pa
 import pyarrow.fs
 
 from rolltape.traces import frames, manifest, schema, shapes
-from rolltape.traces.columns import token_count
+from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
 from rolltape.traces.journal import JOURNAL, Steps
 from rolltape.traces.rollout import Rollout, from_batch, inconsistency
+
+
+def merged(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    if len(batches) == 1:
+        return batches[0]
+    return next(iter(pa.Table.from_batches(batches).combine_chunks().to_batches()), batches[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +48,11 @@ class Chunk:
     tokens: int
     # Where it is in a segment; or the batch itself, assembled from a journal.
     content: tuple[frames.Frame, pa.Schema] | pa.RecordBatch
+
+    @property
+    def nbytes(self) -> int:
+        """In memory."""
+        return self.content[0].unpacked if isinstance(self.content, tuple) else int(self.content.nbytes)
 
 
 class Trace:
@@ -105,15 +116,16 @@ class Trace:
         return [f"{self.location} {warning}." for warning in found]
 
     def read(self, chunk: Chunk) -> pa.RecordBatch:
-        if not isinstance(chunk.content, tuple):
-            return chunk.content
-        with self._salvaging(), self._open_file(chunk.file) as file:
-            frame, stored = chunk.content
-            batch = frames.read_batch(file, self._shown(chunk.file), frame, stored, schema.ROLLOUTS)
-            if problem := inconsistency(batch):
-                raise DamagedTraceError(self._shown(chunk.file), f"is inconsistent: {problem}")
-            return batch
-        return pa.RecordBatch.from_pylist([], schema.ROLLOUTS)
+        return self.read_together([chunk])[0]
+
+    def read_together(self, chunks: Sequence[Chunk], rows: Sequence[Array] = ()) -> tuple[pa.RecordBatch, list[int]]:
+        """Chunks, or these `rows` of each, as one batch, which is quicker to check; and how many rows each gave."""
+        decoded = map(self._decoded, chunks)
+        batches = list(map(pa.RecordBatch.take, decoded, rows) if rows else decoded)
+        if inconsistency(whole := merged(batches)):
+            batches = [self._consistent(chunk, batch) for chunk, batch in zip(chunks, batches, strict=True)]
+            whole = merged(batches)
+        return whole, [len(batch) for batch in batches]
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return map(self.read, self.chunks)
@@ -125,6 +137,21 @@ class Trace:
     def table(self) -> pa.Table:
         """Every rollout, in memory."""
         return pa.Table.from_batches(self.batches(), schema.ROLLOUTS)
+
+    def _decoded(self, chunk: Chunk) -> pa.RecordBatch:
+        if not isinstance(chunk.content, tuple):
+            return chunk.content
+        frame, stored = chunk.content
+        with self._salvaging(), self._open_file(chunk.file) as file:
+            return frames.read_batch(file, self._shown(chunk.file), frame, stored, schema.ROLLOUTS)
+        return pa.RecordBatch.from_pylist([], schema.ROLLOUTS)
+
+    def _consistent(self, chunk: Chunk, batch: pa.RecordBatch) -> pa.RecordBatch:
+        with self._salvaging():
+            if problem := inconsistency(batch):
+                raise DamagedTraceError(self._shown(chunk.file), f"is inconsistent: {problem}")
+            return batch
+        return batch[:0]
 
     def _open(self) -> None:
         if "://" in self.location:

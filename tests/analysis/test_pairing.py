@@ -18,6 +18,8 @@ from rolltape.traces import writer
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError
 from rolltape.traces.reader import Trace
+from rolltape.traces.rollout import to_batch
+from rolltape.traces.schema import ROLLOUTS
 from tests.analysis.made import compared, healthy
 from tests.support import assert_same_rollouts, make_rollout, write_trace
 
@@ -47,7 +49,7 @@ def test_any_order_pairs_every_rollout_once(order, kept, waiting):
         rollout.prompt_token_ids[0] += rollout.id.endswith("7")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr(writer, "BATCH_ROLLOUTS", 4)
-        patch.setattr(pairing, "ROUND_CHUNKS", 2)
+        patch.setattr(pairing, "ROUND_BYTES", 6000)
         patch.setattr(pairing, "WAITING_BYTES", waiting)
         rows = compared(Path(folder), baseline, candidate).rollouts.to_pylist()
     assert sorted(int(row["id"][1:]) for row in rows) == sorted({*range(3, 33), *order[:kept]})
@@ -72,6 +74,26 @@ def test_a_fetched_pair_agrees_with_the_table(tmp_path, small_chunks):
     ).to_pylist()
 
 
+def test_rollouts_are_fetched_in_the_order_asked_whichever_side_has_them(tmp_path, small_chunks):
+    baseline, candidate = healthy()
+    comparison = compared(tmp_path, baseline[2:], candidate[:-2][::-1])
+    rows = np.random.default_rng(0).permutation(len(comparison.rollouts)).tolist()
+    for row, pair in zip(rows, comparison.pairs(rows), strict=True):
+        number = int(pair.id[1:])
+        assert pair.id == comparison.rollouts["id"][row].as_py()
+        assert (pair.baseline is not None, pair.candidate is not None) == (number >= 2, number < 22)
+        expected = candidate[number].logprobs - baseline[number].logprobs if 2 <= number < 22 else []
+        np.testing.assert_array_equal(pair.delta, expected)
+
+
+def test_chunks_that_are_read_together_keep_their_own_engines(tmp_path):
+    for side, rollouts in zip(("baseline", "candidate"), healthy(), strict=True):
+        write_trace(tmp_path / side, rollouts[:12], dtype="bfloat16", logprobs_mode="processed_logprobs")
+        write_trace(tmp_path / side, rollouts[12:], dtype="float32", logprobs_mode="raw_logprobs")
+    rollouts = compare(tmp_path / "baseline", tmp_path / "candidate").rollouts
+    assert rollouts["first_divergence"].is_valid().to_pylist() == [False] * 12 + [True] * 12
+
+
 def test_the_generator_plants_what_it_says(tmp_path):
     comparison = compare(*write_pair(tmp_path, 1_200_000, fault="few", order="shuffled", top_k=2))
     assert (comparison.verdict, comparison.summary.diverged_rollouts) == ("diverged", 2400 // 200)
@@ -81,7 +103,7 @@ def test_a_comparison_is_reused_until_a_trace_changes(tmp_path, folder, monkeypa
     baseline, candidate = healthy()
     first = compared(tmp_path, baseline, candidate[:-1])
     with monkeypatch.context() as patch:
-        patch.setattr(Trace, "read", refuse)
+        patch.setattr(Trace, "read_together", refuse)
         again = compare(tmp_path / "baseline", tmp_path / "candidate")
     assert (again.summary, again.rollouts) == (first.summary, first.rollouts)
     write_trace(tmp_path / "candidate", [replace(candidate[-1], logprobs=candidate[-1].logprobs - 3)])
@@ -148,8 +170,8 @@ def test_a_growing_trace_is_listed_by_reading_only_what_is_new(tmp_path, small_c
     previous = list_trace(tmp_path)
     for number in range(16, 20):
         writers[0].add(make_rollout(number))
-    expected, reads, read = list_trace(tmp_path).rollouts, [], Trace.read
-    monkeypatch.setattr(Trace, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    expected, reads, read = list_trace(tmp_path).rollouts, [], Trace.read_together
+    monkeypatch.setattr(Trace, "read_together", lambda trace, chunks: reads.extend(chunks) or read(trace, chunks))
     assert list_trace(tmp_path, previous=previous).rollouts == expected
     assert (len(expected), len(reads)) == (20, 1)
     for each in writers:
@@ -160,3 +182,14 @@ def test_the_table_keeps_no_tokens_in_memory(tmp_path):
     comparison = compared(tmp_path, *healthy(4, 50_000))
     buffers = [buffer for column in comparison.rollouts.columns for buffer in column.chunk(0).buffers() if buffer]
     assert max((buffer.parent or buffer).size for buffer in buffers) < 10_000
+
+
+def test_of_chunks_that_are_read_together_only_the_inconsistent_one_is_lost(tmp_path):
+    batches = [to_batch([make_rollout(number)]) for number in range(3)]
+    batches[1] = batches[1].set_column(ROLLOUTS.get_field_index("sampling"), "sampling", ["[]"])
+    with writer.TraceWriter(tmp_path, Engine()) as written:
+        for batch in batches:
+            written.add_batch(batch)
+    with pytest.raises(DamagedTraceError, match="is inconsistent"):
+        list_trace(tmp_path)
+    assert list_trace(Trace(tmp_path, salvage=True)).rollouts["id"].to_pylist() == ["r0", "r2"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rolltape.analysis.listing import list_trace
-from rolltape.analysis.views import query
+from rolltape.analysis.views import stream
 from rolltape.traces.errors import RolltapeError
 from tests.analysis.made import compared, healthy
 
@@ -19,7 +19,7 @@ def comparison(tmp_path_factory):
 
 
 def rows(listing, sql):
-    return [tuple(row.values()) for row in query(listing, sql).to_pylist()]
+    return [tuple(row.values()) for batch in stream(listing, sql) for row in batch.to_pylist()]
 
 
 def test_tokens_add_up_to_the_rollouts_and_the_summary(comparison):
@@ -69,4 +69,4 @@ def test_settings_show_what_differs(comparison):
 
 def test_bad_sql_names_the_views(comparison):
     with pytest.raises(RolltapeError, match=r"(?s)nowhere.*rollouts, tokens"):
-        query(comparison, "FROM nowhere")
+        rows(comparison, "FROM nowhere")

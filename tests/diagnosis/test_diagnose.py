@@ -55,8 +55,8 @@ def test_escape_sequences_in_a_trace_stay_text(tmp_path):
 def test_a_large_pair_costs_a_few_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.pairs.BATCH_TOKENS", 2000)
     comparison = compare(*write_pair(tmp_path, 200_000, mean_length=30, fault="temperature"))
-    read, chunks = Trace.read, []
-    monkeypatch.setattr(Trace, "read", lambda trace, chunk: chunks.append(chunk) or read(trace, chunk))
+    read, chunks = Trace.read_together, []
+    monkeypatch.setattr(Trace, "read_together", lambda *arguments: chunks.extend(arguments[1]) or read(*arguments))
     diagnosis = diagnose(comparison, use_model=False)
     assert diagnosis.causes and diagnosis.sampled_rollouts < 2 * sample.ROLLOUTS
     assert len(chunks) < len(comparison.baseline.chunks) / 2
