@@ -1,13 +1,13 @@
-"""What recording costs: CPU per token, throughput, bytes and memory.
+"""What recording costs: CPU per token, throughput, bytes, what a kill loses, and memory.
 
-python -m benchmarks.recorder [cpu] [throughput] [memory]
+python -m benchmarks.recorder [cpu] [throughput] [size] [kills] [memory]
 """
 
+import dataclasses
 import json
 import sys
 import tempfile
 import time
-from array import array
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,10 @@ import psutil
 import zstandard
 
 from benchmarks.engine_runs import run_in_engine
-from rolltape.recorder.backlog import End, Step
+from rolltape.recorder.backlog import End
 from rolltape.traces.exporters import export
-from rolltape.traces.importers.dumps import import_dumps
 from rolltape.traces.reader import Trace
-from tests.recorder.stand_in import open_tape, start
+from tests.recorder.stand_in import open_tape, start, step_of
 from tests.support import MODEL
 from tests.tiny import write_model
 
@@ -28,27 +27,38 @@ def cpu(folder):
     costs = run_in_engine("recorder_cost.py", folder, "cpu", write_model(folder / "model"))
     print("| µs of CPU per token | no top-k | top-5 |\n|---|---|---|")
     for name in costs["0"]:
-        print(f"| {name} | {costs['0'][name]:.2f} | {costs['5'][name]:.2f} |")
+        print(f"| {name} | {costs['0'][name]:.3f} | {costs['5'][name]:.3f} |")
 
 
 def throughput(folder):
     ratio = run_in_engine("recorder_cost.py", folder, "throughput", MODEL)
-    print("Throughput with the recorder over without: {median:.3f} ({least:.3f} to {most:.3f})".format(**ratio))
-    # The runs were short recordings of their own. One writer is what a long job has.
-    export(Trace(folder / "real"), folder / "real.jsonl")
+    print("Throughput with the recorder over without: {mean:.3f} ± {margin:.3f}, median {median:.3f}".format(**ratio))
+
+
+def size(folder):
+    run_in_engine("recorder_cost.py", folder, "size", MODEL)
+    export(trace := Trace(folder / "real"), folder / "real.jsonl")
     rows = [json.loads(line) for line in (folder / "real.jsonl").read_text().splitlines()]
-    lines = "".join(json.dumps({k: v for k, v in row.items() if k not in ("writer", "source")}) + "\n" for row in rows)
-    (folder / "plain.jsonl").write_text(lines)
-    import_dumps([folder / "plain.jsonl"], folder / "one")
-    tokens = Trace(folder / "one").token_count
+    lines = "".join(json.dumps({k: v for k, v in row.items() if k != "trace"}) + "\n" for row in rows)
+    tokens = trace.token_count
     sizes = {
-        "rolltape segments": sum(file.stat().st_size for file in (folder / "one").rglob("*.zst")),
+        "rolltape segments": sum(file.stat().st_size for file in (folder / "real").rglob("*.zst")),
         "JSONL, zstd level 3": len(zstandard.compress(lines.encode())),
         "JSONL": len(lines),
     }
     print(f"\n| {tokens:,} real tokens | bytes per token |\n|---|---|")
     for name, size in sizes.items():
         print(f"| {name} | {size / tokens:.2f} |")
+
+
+def kills(folder):
+    run_in_engine("recorder_cost.py", folder, "kills", write_model(folder / "model"))
+    lost = []
+    for run in (folder / "killed").iterdir():
+        steps = [json.loads(line) for line in (run / "steps.jsonl").read_text().splitlines()]
+        kept = np.searchsorted(np.cumsum([step["tokens"] for step in steps]), Trace(run / "trace").token_count, "right")
+        lost.append(steps[-1]["time"] - steps[kept - 1]["time"])
+    print(f"{len(lost)} kills lost {np.median(lost):.2f} s at the median and {max(lost):.2f} s at most")
 
 
 def memory(folder, total=100_000_000, batch=256, length=512):
@@ -58,13 +68,13 @@ def memory(folder, total=100_000_000, batch=256, length=512):
     for wave in range(waves):
         keys = np.arange(wave * batch, (wave + 1) * batch)
         for key in keys.tolist():
-            tape.put(start(key)._replace(prompt_token_ids=array("i", range(512))), 2048)
+            tape.put(dataclasses.replace(start(key), prompt=np.arange(512, dtype=np.int32).tobytes()), 2048)
         ids, logprobs = (
             random.integers(0, 50_000, (length, batch, 1), np.int32),
             -random.random((length, batch, 1), np.float32),
         )
         for step in range(length):
-            tape.put(Step(keys, 0, ids[step], logprobs[step], None), 16 * batch)
+            tape.put(step_of(keys.tolist(), 0, ids[step], logprobs[step]), 16 * batch)
         for key in keys.tolist():
             tape.put(End(key, length, "length", None))
         time.sleep(0.05)
@@ -75,7 +85,8 @@ def memory(folder, total=100_000_000, batch=256, length=512):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["cpu", "throughput", "memory"]:
+    parts = {part.__name__: part for part in (cpu, throughput, size, kills, memory)}
+    for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
-            {"cpu": cpu, "throughput": throughput, "memory": memory}[part](Path(scratch))
+            parts[name](Path(scratch))
         print()

@@ -5,16 +5,16 @@ import hashlib
 import itertools
 import json
 import multiprocessing.util
+import struct
 import time
-from array import array
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rolltape.recorder.backlog import End, Start, Step
+from rolltape.recorder.backlog import End, Flight
 from rolltape.recorder.describe import describe
 from rolltape.recorder.hooks import warn
 from rolltape.recorder.probe import Facts
@@ -22,24 +22,11 @@ from rolltape.recorder.sampling import SamplingEncoder
 from rolltape.recorder.settings import MAX_TOP_K, Settings
 from rolltape.recorder.tape import CLOSE_SECONDS, Tape
 from rolltape.recorder.weights import WeightVersions, describe_adapter
-from rolltape.traces.columns import Array
 from rolltape.traces.engine import Event
 from rolltape.traces.schema import PARTIAL
 
 _ANY_LENGTH = 2**31 - 1
-
-
-@dataclass(slots=True)
-class Flight:
-    """A rollout between its arrival and its end."""
-
-    key: int
-    start: Start | None  # until it is on the tape
-    top_k: int
-    params: Any  # what the worker samples with: the client's, asking for the logprobs that the recording needs
-    request: Any
-    finish_reason: str | None = None  # overrides the engine's
-    preempted_at: list[int] | None = None
+_CORRECTABLE_ENDS = 4096
 
 
 class Recording:
@@ -51,7 +38,7 @@ class Recording:
         self.settings = settings
         self.flights: dict[Any, Flight] = {}
         # A replay sets this, to give each rollout the identity of the one that it repeats.
-        self.on_admit: Callable[[Flight], None] | None = None
+        self.on_admit: Callable[[Flight, Any], None] | None = None
         self.tape = Tape(settings, forced)
         self.weights = WeightVersions(
             probe,
@@ -61,9 +48,11 @@ class Recording:
         )
         self._sampling = SamplingEncoder(SamplingParams)
         self._keys = itertools.count()
-        self._last_prompt: tuple[Any, array[int], str] = (None, array("i"), "")
+        self._correctable = OrderedDict[Any, End]()
+        self._last_prompt: tuple[Any, bytes, str, bool] = (None, b"", "", False)
         self._stopped: str | None = None
         self._closed = False
+        self.active = True  # neither closed nor stopped
         # Unlike atexit, this also runs in a multiprocessing child; and when the engine is collected.
         multiprocessing.util.Finalize(self, self.tape.close, exitpriority=100)
 
@@ -72,64 +61,68 @@ class Recording:
         if self._closed:
             return None
         key = next(self._keys)
-        prompt_ids, group = self._prompt(prompt)
-        # By prompt, so that a group is kept or left out whole, on every engine alike.
-        if int(group, 16) >= self.settings.rate * 2**64:
+        if prompt != self._last_prompt[0]:
+            self._convert_prompt(prompt)
+        _, prompt_ids, group, kept = self._last_prompt
+        if not kept:
             return None
         if refusal := self._stopped or self.tape.refusal or (self.tape.capped and "the trace reached its size cap"):
             self.tape.dropped[refusal] += 1
             return None
         top_k, sampled_with = self._asking_for_logprobs(params)
-        lora = request.lora_request and json.dumps(describe_adapter(request.lora_request))
-        start = Start(
-            key=key,
-            id=None,
-            request_id=request.request_id,
-            group=group,
-            time=round(time.time(), 3),
-            sampling=self._sampling.encode(params),
-            seed=params.seed if params.seed is None or -(2**63) <= params.seed < 2**63 else None,
-            lora=lora,
-            cache_salt=_harmless_salt(getattr(request, "cache_salt", None)),
-            cached_tokens=None,
-            unreplayable=unreplayable,
-            reward=None,
-            top_k=top_k,
-            prompt_token_ids=prompt_ids,
-        )
-        flight = self.flights[handle] = Flight(key, start, top_k, sampled_with, request)
+        seed = params.seed if params.seed is None or -(2**63) <= params.seed < 2**63 else None
+        sampling = self._sampling.encode(params)
+        flight = Flight(handle, key, request.request_id, group, time.time(), sampling, seed, top_k, prompt_ids)
+        flight.params, flight.unreplayable = sampled_with, unreplayable
+        if request.lora_request:
+            flight.lora = json.dumps(describe_adapter(request.lora_request))
+        if (salt := getattr(request, "cache_salt", None)) is not None:
+            flight.cache_salt = _harmless_salt(salt)
+        self.flights[handle] = flight
         if self.on_admit:
-            self.on_admit(flight)
+            self.on_admit(flight, request)
         return flight
 
     def start(self, flight: Flight, cached_tokens: int | None) -> None:
-        if start := flight.start:
-            flight.start = None
-            self.tape.put(start._replace(cached_tokens=cached_tokens), 4 * len(start.prompt_token_ids))
+        if not flight.started:
+            flight.started, flight.cached_tokens = True, cached_tokens
+            self.tape.put(flight, len(flight.prompt))
 
-    def step(self, keys: Array, version: int, token_ids: Any, logprobs: Any, ranks: Any) -> None:
-        """Copies one step's samples, a row per token: the engine may reuse or share their memory."""
+    def step(self, rows: Sequence[Hashable], version: int, token_ids: Any, logprobs: Any, ranks: Any) -> None:
+        """Copies one step's samples, a row per token: the engine may reuse or share their memory.
+
+        `rows` names each token's rollout, and must not change afterwards. Passing the same list again saves work.
+        """
         if refusal := self.tape.refusal:
             self._cut_short(refusal)
             return
-        if len(token_ids[0]) > MAX_TOP_K + 2:
-            token_ids, logprobs = (np.asarray(columns)[:, : MAX_TOP_K + 1] for columns in (token_ids, logprobs))
-        token_ids, logprobs = np.array(token_ids, np.int32), np.array(logprobs, np.float32)
-        ranks = np.array(ranks, np.int32) if self.settings.top_k else None
-        self.tape.put(Step(keys, version, token_ids, logprobs, ranks), 2 * token_ids.nbytes + keys.nbytes)
+        token_ids, logprobs = np.asarray(token_ids, np.int32), np.asarray(logprobs, np.float32)
+        if token_ids.shape[1] > MAX_TOP_K + 2:
+            token_ids, logprobs = token_ids[:, : MAX_TOP_K + 1], logprobs[:, : MAX_TOP_K + 1]
+        ranks = np.asarray(ranks, np.int32).tobytes() if self.settings.top_k else None
+        token_ids = token_ids.tobytes()
+        self.tape.put((rows, version, token_ids, logprobs.tobytes(), ranks), 2 * len(token_ids) + 12 * len(rows))
 
     def preempted(self, handle: Any, position: int) -> None:
         if flight := self.flights.get(handle):
             flight.preempted_at = [*(flight.preempted_at or []), position]
 
-    def end(self, handle: Any, length: int, reason: str) -> Flight | None:
-        if flight := self.flights.pop(handle, None):
+    def end(self, handle: Any, length: int, reason: str) -> End | None:
+        if not (flight := self.flights.pop(handle, None)):
+            return None
+        if not flight.started:
             self.start(flight, None)
-            self.correct_end(flight, length, flight.finish_reason or reason)
-        return flight
+        self.tape.put(end := End(flight.key, length, flight.finish_reason or reason, flight.preempted_at))
+        return end
 
-    def correct_end(self, flight: Flight, length: int, reason: str) -> None:
-        self.tape.put(End(flight.key, length, reason, flight.preempted_at))
+    def keep_correctable(self, handle: Any, end: End) -> None:
+        self._correctable[handle] = end
+        if len(self._correctable) > _CORRECTABLE_ENDS:
+            self._correctable.popitem(last=False)
+
+    def correct_end(self, handle: Any, length: int, reason: str) -> None:
+        if end := self._correctable.pop(handle, None):
+            self.tape.put(end._replace(length=length, finish_reason=reason))
 
     def event(self, kind: str, **details: Any) -> None:
         if not self._closed and not self.tape.refusal:
@@ -139,12 +132,8 @@ class Recording:
         """A fault in a hook stops the recording, never the engine. What it costs is counted in the trace."""
         if not self._stopped:
             warn(f"this engine is NOT being recorded any more: {error!r}")
-            self._stopped = f"the recorder failed ({type(error).__name__})"
+            self._stopped, self.active = f"the recorder failed ({type(error).__name__})", False
             self._cut_short(self._stopped)
-
-    @property
-    def active(self) -> bool:
-        return not (self._closed or self._stopped)
 
     @property
     def failure(self) -> str | None:
@@ -152,7 +141,7 @@ class Recording:
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         """Rollouts still in flight stay in the trace as partial."""
-        self._closed = True
+        self._closed, self.active = True, False
         self.flights.clear()
         self.tape.close(timeout)
 
@@ -160,17 +149,17 @@ class Recording:
         """A rollout with a gap would be wrong, so those in flight end here."""
         for flight in self.flights.values():
             self.tape.dropped[reason] += 1
-            if not flight.start:
-                self.correct_end(flight, _ANY_LENGTH, PARTIAL)
-        # A new dictionary, by which an adapter sees that the keys it has noted are void.
-        self.flights = {}
+            if flight.started:
+                self.tape.put(End(flight.key, _ANY_LENGTH, PARTIAL, flight.preempted_at))
+        self.flights.clear()
 
-    def _prompt(self, prompt: Any) -> "tuple[array[int], str]":
-        """The ids and their digest. A group's rollouts arrive together, and comparing is quicker than converting."""
-        if prompt != self._last_prompt[0]:
-            ids = array("i", prompt)
-            self._last_prompt = (copy.copy(prompt), ids, hashlib.sha256(ids).hexdigest()[:16])
-        return self._last_prompt[1:]
+    def _convert_prompt(self, prompt: Any) -> None:
+        """A group's rollouts arrive together, and comparing their prompts is quicker than converting each."""
+        # struct converts a list several times faster than array or numpy.
+        ids = struct.Struct(f"{len(prompt)}i").pack(*prompt)
+        group = hashlib.sha256(ids).hexdigest()[:16]
+        # By prompt, so that a group is kept or left out whole, on every engine alike.
+        self._last_prompt = (prompt[:], ids, group, int(group, 16) < self.settings.rate * 2**64)
 
     def _asking_for_logprobs(self, params: Any) -> tuple[int, Any]:
         """The top-k to record, and parameters that yield it. The client's own are never changed."""
@@ -184,8 +173,8 @@ class Recording:
         return self.settings.top_k, params
 
 
-def _harmless_salt(salt: str | None) -> str | None:
+def _harmless_salt(salt: str) -> str:
     """A salt can be a tenant's secret. Short numbers are weight versions, and a digest keeps the rest distinct."""
-    if salt is None or (salt.isdigit() and len(salt) < 8):
+    if salt.isdigit() and len(salt) < 8:
         return salt
     return hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:16]

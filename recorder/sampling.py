@@ -20,10 +20,11 @@ _TRANSPORT_KEYS = {GRAMMAR_KEY, "kv_transfer_params", "ec_transfer_params"}
 
 
 class SamplingEncoder:
-    """Consecutive requests mostly share their parameters, so the last encoding is reused."""
+    """Consecutive requests mostly differ in no more than their token limit, so the last encoding is reused."""
 
     def __init__(self, params_type: Any) -> None:
-        self._names = [name for name in params_type.__struct_fields__ if name[0] != "_" and name not in _NOT_SAMPLING]
+        apart = {"max_tokens", *_NOT_SAMPLING}
+        self._names = [name for name in params_type.__struct_fields__ if name[0] != "_" and name not in apart]
         self._read = attrgetter(*self._names)
         self._last: tuple[Any, ...] = ()
         self._encoded = ""
@@ -32,7 +33,8 @@ class SamplingEncoder:
         values = self._read(params)
         if values != self._last:
             self._last, self._encoded = values, json.dumps(_modern(dict(zip(self._names, values, strict=True))))
-        return self._encoded
+        limit = params.max_tokens
+        return self._encoded if limit is None else f'{self._encoded[:-1]}, "max_tokens": {int(limit)}}}'
 
 
 def _modern(values: dict[str, Any]) -> dict[str, Any]:

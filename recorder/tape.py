@@ -6,14 +6,14 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from rolltape.recorder.backlog import Backlog, End, Start, Step
+from rolltape.recorder.backlog import Backlog, End, Flight, Step
 from rolltape.recorder.hooks import warn
 from rolltape.recorder.settings import Settings
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.live import LiveWriter
 
 # A killed engine loses at most this much, plus the time that one write takes.
-FLUSH_SECONDS = 0.7
+FLUSH_SECONDS = 0.8
 MAX_UNSAVED_BYTES = 128 * 2**20
 # vLLM kills an engine core five seconds after asking it to stop.
 CLOSE_SECONDS = 4.0
@@ -31,7 +31,7 @@ class Tape:
         self._settings = settings
         self._describe: Callable[[], Engine] | None = None
         self._forced = forced
-        self._queue: deque[Start | Step | End | Event] = deque()
+        self._queue: deque[Flight | Step | End | Event] = deque()
         # Each of these two is written by one thread only, so neither needs a lock.
         self._put_bytes = self._saved_bytes = 0
         self._backlog = Backlog()
@@ -44,7 +44,7 @@ class Tape:
         self._thread = threading.Thread(target=self._run, name="rolltape", daemon=True)
         self._thread.start()
 
-    def put(self, record: Start | Step | End | Event, size: int = 0) -> None:
+    def put(self, record: Flight | Step | End | Event, size: int = 0) -> None:
         if not self.failure:
             self._queue.append(record)
             self._put_bytes += size + _RECORD_BYTES
@@ -105,16 +105,14 @@ class Tape:
         self._events = []
         if self._backlog:
             self._live.append(self._backlog.to_steps(self._live.writer.number, self._forced))
-            self._backlog = Backlog()
+            self._backlog.clear()
             self._check_size()
         self._saved_bytes, self._disk_error = put_bytes, None
 
     def _take_queued(self) -> None:
-        backlog = self._backlog
-        lists = {Start: backlog.starts, Step: backlog.steps, End: backlog.ends, Event: self._events}
         for _ in range(len(self._queue)):
             record = self._queue.popleft()
-            lists[type(record)].append(record)  # type: ignore[attr-defined]
+            self._events.append(record) if isinstance(record, Event) else self._backlog.add(record)
 
     def _save_dropped(self) -> None:
         dropped = dict(self.dropped)

@@ -131,7 +131,7 @@ class V0Adapter(Adapter):
             if forced:
                 tokens.append(forced.rank)
                 values.append(forced.logprob)
-            self._rows.append((flight.key, tokens, values, sampled.rank))
+            self._rows.append((sequence.seq_id, tokens, values, sampled.rank))
         asked = sequence.rolltape_asked
         if asked is not None and len(logprobs) > asked:
             for token in [token for token, entry in logprobs.items() if token != token_id and entry.rank > asked]:
@@ -140,11 +140,11 @@ class V0Adapter(Adapter):
     def _flush(self, *_: Any, **__: Any) -> None:
         rows, self._rows = self._rows, []
         if rows:
-            keys, tokens, values, ranks = zip(*rows, strict=True)
+            handles, tokens, values, ranks = zip(*rows, strict=True)
             width = max(map(len, tokens))
             token_ids = [row + [-1] * (width - len(row)) for row in tokens]
             logprobs = [row + [-np.inf] * (width - len(row)) for row in values]
-            self.recording.step(np.array(keys), self.recording.weights.version, token_ids, logprobs, ranks)
+            self.recording.step(handles, self.recording.weights.version, token_ids, logprobs, ranks)
             self.recording.weights.step_ended()
 
     def _scheduling(self) -> None:

@@ -1,23 +1,13 @@
 """Records the V1 engine at its scheduler, which every front end and both model runners go through."""
 
-import struct
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from itertools import repeat
 from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 from rolltape.recorder import stop_strings
 from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
 from rolltape.recorder.probe import Facts, probe
-from rolltape.recorder.recording import Flight
-from rolltape.traces.columns import Array
-
-_UNRECORDED, _GONE = -1, -2
-_CORRECTABLE_ENDS = 4096
 
 
 def install() -> None:
@@ -70,128 +60,131 @@ class V1Adapter(Adapter):
 
     def _hook(self) -> None:
         self._scheduler = scheduler = self.engine.scheduler
-        self._keys: dict[str, int] = {}
-        self._keys_of = self.recording.flights
-        self._last_rows: tuple[list[str], Array, int] | None = None
-        self._recently_ended = OrderedDict[str, Flight]()
+        self._rows: list[str] = []
+        self._updating = False
+        # Ends wait for their step's tokens, which the scheduler hands out only afterwards.
+        self._ends: list[tuple[str, int, str, bool]] = []
+        self._last_ends = self._ends[:]
         self.observe(scheduler, "add_request", after=self._added)
-        self.observe(scheduler, "schedule", before=self._scheduling, after=self._scheduled)
-        self.observe(scheduler, "update_from_output", after=self._stepped)
+        self.observe(scheduler, "_free_request", before=self._freeing)
         self.observe(scheduler, "reset_prefix_cache", after=self._cache_reset)
         around(scheduler, "finish_requests", self._finish_requests)
         if hasattr(scheduler, "_preempt_request"):
             self.observe(scheduler, "_preempt_request", before=self._preempted)
         else:
             self.observe(scheduler.kv_cache_manager, "free", before=self._preempted)
+        # These two run on every step, so they go without the cost of a general wrapper.
+        self._vllm_schedule, scheduler.schedule = scheduler.schedule, self._schedule
+        self._vllm_update, scheduler.update_from_output = scheduler.update_from_output, self._update
 
     def _added(self, _: Any, request: Any) -> None:
         request_id, params = request.request_id, request.sampling_params
         # A pooling request samples nothing, and a streaming session's later inputs are not new requests.
-        if params is None or self._scheduler.requests.get(request_id) is not request:
-            return
-        prompt = request.prompt_token_ids or []
-        flight = self.recording.admit(request_id, request, prompt, params, _why_unreplayable(request))
-        self._keys[request_id] = flight.key if flight else _UNRECORDED
-        self._last_rows = None
+        if params is not None and self._scheduler.requests.get(request_id) is request:
+            prompt = request.prompt_token_ids or []
+            self.recording.admit(request_id, request, prompt, params, _why_unreplayable(request))
 
-    def _scheduling(self, *_: Any, **__: Any) -> None:
-        self._began, self._running = perf_counter(), len(self._scheduler.running)
-
-    def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
+    def _schedule(self, *args: Any, **kwargs: Any) -> Any:
+        began, running = perf_counter(), len(self._scheduler.running)
+        output = self._vllm_schedule(*args, **kwargs)
         recording = self.recording
-        for new in output.scheduled_new_reqs:
+        try:
+            if output.scheduled_new_reqs:
+                self._start(output.scheduled_new_reqs)
+            if output.total_num_scheduled_tokens and recording.active:
+                recording.weights.before_step(began, running)
+            # Stamped now: with asynchronous scheduling, an update can come before this step's output is collected.
+            output.rolltape_version = recording.weights.version
+        except Exception as error:
+            recording.fail(error)
+        return output
+
+    def _start(self, scheduled: list[Any]) -> None:
+        recording = self.recording
+        for new in scheduled:
             if flight := recording.flights.get(new.req_id):
                 # Only the worker sees these parameters, so the client still gets exactly what it asked for.
                 new.sampling_params = flight.params
                 recording.start(flight, new.num_computed_tokens)
             if new.lora_request and recording.active:
                 recording.weights.adapter_loaded(new.lora_request, getattr(new.lora_request, "load_inplace", False))
-        if output.total_num_scheduled_tokens and recording.active:
-            recording.weights.before_step(self._began, self._running)
-        # Stamped now: with asynchronous scheduling, an update can come before this step's output is collected.
-        output.rolltape_version = recording.weights.version
 
-    def _stepped(self, replies: Any, scheduler_output: Any, model_runner_output: Any) -> None:
-        recording = self.recording
-        if recording.flights:
-            by_client = replies.values() if isinstance(replies, dict) else [replies]
-            self._record_tokens([reply.outputs for reply in by_client], scheduler_output, model_runner_output)
-        if self._scheduler.finished_req_ids:
-            self._end_finished()
-        if scheduler_output.total_num_scheduled_tokens:
-            recording.weights.step_ended()
+    def _update(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        self._updating = True
+        replies = self._vllm_update(scheduler_output, model_runner_output)
+        self._updating, recording = False, self.recording
+        try:
+            if recording.flights:
+                self._record_tokens(replies, scheduler_output, model_runner_output)
+            if self._ends:
+                self._record_ends()
+            if scheduler_output.total_num_scheduled_tokens:
+                recording.weights.step_ended()
+        except Exception as error:
+            recording.fail(error)
+        return replies
 
-    def _record_tokens(self, delivered: list[list[Any]], scheduled: Any, sampled: Any) -> None:
-        count = sum(map(len, delivered))
-        if not count or sampled.logprobs is None:
-            flights = self.recording.flights
-            if any(output.new_token_ids and output.request_id in flights for batch in delivered for output in batch):
+    def _record_tokens(self, replies: Any, scheduled: Any, sampled: Any) -> None:
+        replies = replies.values() if isinstance(replies, dict) else (replies,)
+        count = 0
+        for reply in replies:
+            count += len(reply.outputs)
+        logprobs, rows = sampled.logprobs, sampled.req_ids
+        if not count or logprobs is None:
+            if any(name in self.recording.flights for name, _ in _delivered(replies)):
                 raise NotImplementedError("the engine computed no logprobs for a recorded request")
             return
-        token_ids, logprobs, ranks = sampled.logprobs[:3]
-        keys, expected = self._row_keys(sampled.req_ids)
         # Nearly always, each request still in the engine got the one token in its row.
-        if count != expected or len(token_ids) != len(keys) or scheduled.scheduled_spec_decode_tokens:
-            keys = self._delivered_keys(delivered, sampled)
-        self.recording.step(keys, scheduled.rolltape_version, token_ids, logprobs, ranks)
+        if (
+            (count != len(rows) and count != len(rows) - self._rows_past_their_end(sampled))
+            or len(logprobs[0]) != len(rows)
+            or scheduled.scheduled_spec_decode_tokens
+        ):
+            rows = self._delivered_rows(replies, sampled)
+        elif rows == self._rows:
+            rows = self._rows
+        else:
+            rows = self._rows = list(rows)
+        self.recording.step(rows, scheduled.rolltape_version, logprobs[0], logprobs[1], logprobs[2])
 
-    def _row_keys(self, request_ids: list[str]) -> tuple[Array, int]:
-        """The key of each row's rollout, and how many of the rows' requests the engine still has."""
-        self._forget_unrecorded()
-        if not self._last_rows or request_ids != self._last_rows[0]:
-            found = list(map(self._keys.get, request_ids, repeat(_GONE)))
-            # struct converts a list several times faster than numpy does.
-            keys = np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)
-            self._last_rows = (list(request_ids), keys, len(found) - (keys == _GONE).tobytes().count(1))
-        return self._last_rows[1:]
+    def _rows_past_their_end(self, sampled: Any) -> int:
+        """Asynchronous scheduling samples once more for a request that has just ended."""
+        names = (end[0] for end in self._last_ends)
+        return sum(name in sampled.req_id_to_index and name not in self.recording.flights for name in names)
 
-    def _forget_unrecorded(self) -> None:
-        """After a recording has let go of its rollouts, or another has begun, their keys must not be used again."""
-        if self._keys_of is not self.recording.flights:
-            self._keys_of = flights = self.recording.flights
-            self._keys = {name: flights[name].key if name in flights else _UNRECORDED for name in self._keys}
-            self._recently_ended.clear()
-            self._last_rows = None
-
-    def _delivered_keys(self, delivered: list[list[Any]], sampled: Any) -> Array:
+    def _delivered_rows(self, replies: Any, sampled: Any) -> list[str | None]:
         """Leaves out what the scheduler discarded: samples from partial prefills, rejected drafts, stale steps."""
-        first_rows = getattr(sampled.logprobs, "cu_num_generated_tokens", None) or range(len(sampled.req_ids))
-        first_row_of = dict(zip(sampled.req_ids, first_rows, strict=False))
-        keys = [_UNRECORDED] * len(sampled.logprobs[0])
-        for outputs in delivered:
-            for output in outputs:
-                if (count := len(output.new_token_ids)) and output.request_id in self.recording.flights:
-                    row = first_row_of[output.request_id]
-                    if count > 1 and isinstance(first_rows, range):
-                        raise NotImplementedError("this vLLM gives no logprobs for speculative tokens")
-                    keys[row : row + count] = [self._keys[output.request_id]] * count
-        return np.array(keys, np.int32)
+        first_rows = getattr(sampled.logprobs, "cu_num_generated_tokens", None)
+        rows: list[str | None] = [None] * len(sampled.logprobs[0])
+        for name, count in _delivered(replies):
+            row = sampled.req_id_to_index[name]
+            if first_rows:
+                rows[first_rows[row] : first_rows[row] + count] = [name] * count
+            elif count == 1:
+                rows[row] = name
+            elif name in self.recording.flights:
+                raise NotImplementedError("this vLLM gives no logprobs for speculative tokens")
+        return rows
 
-    def _end_finished(self) -> None:
-        for request_id in self._scheduler.finished_req_ids:
-            current = self._scheduler.requests.get(request_id)
-            # An id can be in use again already.
-            if (current and not current.is_finished()) or self._keys.pop(request_id, None) is None:
-                continue
-            self._last_rows = None
-            if flight := self.recording.flights.get(request_id):
-                request, flight.request = flight.request, None
-                self.recording.end(request_id, request.num_output_tokens, str(request.get_finished_reason()))
-                if request.sampling_params.stop:
-                    self._recently_ended[request_id] = flight
-                    if len(self._recently_ended) > _CORRECTABLE_ENDS:
-                        self._recently_ended.popitem(last=False)
+    def _freeing(self, request: Any, *_: Any, **__: Any) -> None:
+        stops = bool(request.sampling_params and request.sampling_params.stop)
+        self._ends.append((request.request_id, request.num_output_tokens, str(request.get_finished_reason()), stops))
+
+    def _record_ends(self) -> None:
+        self._last_ends, self._ends = self._ends, []
+        for request_id, length, reason, stops_on_text in self._last_ends:
+            if (end := self.recording.end(request_id, length, reason)) and stops_on_text:
+                self.recording.keep_correctable(request_id, end)
 
     def _finish_requests(self, original: Callable[..., Any], request_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(request_ids, Iterable) and not isinstance(request_ids, str):
             request_ids = list(request_ids)
         result = original(request_ids, *args, **kwargs)
         try:
-            self._end_finished()
-            self._forget_unrecorded()
+            if self._ends and not self._updating:
+                self._record_ends()
             for request_id, length in stop_strings.notes_in(request_ids):
-                if flight := self._recently_ended.pop(request_id, None):
-                    self.recording.correct_end(flight, length, "stop")
+                self.recording.correct_end(request_id, length, "stop")
         except Exception as error:
             self.recording.fail(error)
         return result
@@ -199,6 +192,11 @@ class V1Adapter(Adapter):
     def _preempted(self, request: Any, *_: Any, **__: Any) -> None:
         if not request.is_finished():
             self.recording.preempted(request.request_id, request.num_output_tokens)
+
+
+def _delivered(replies: Any) -> list[tuple[str, int]]:
+    """How many tokens each request got, if any."""
+    return [(o.request_id, len(o.new_token_ids)) for reply in replies for o in reply.outputs if o.new_token_ids]
 
 
 def _why_unreplayable(request: Any) -> str | None:

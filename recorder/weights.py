@@ -18,7 +18,7 @@ from rolltape.recorder.probe import Facts, signals
 from rolltape.traces.secrets import scrub
 
 # Routine fingerprints take this share of the engine's time, unless that puts them too far apart.
-_ROUTINE_SHARE = 0.0005
+_ROUTINE_SHARE = 0.0002
 _LONGEST_WAIT = 10.0
 # Copying weights holds an engine up for longer than this between two steps.
 _SHORTEST_UPDATE = 0.002

@@ -16,6 +16,14 @@ def offsets_of(lengths: Array) -> Array:
     return offsets
 
 
+def ranges(firsts: Array, lengths: Array) -> Array:
+    """`range(first, first + length)` for each, end to end."""
+    offsets = offsets_of(lengths)
+    positions = np.repeat(firsts - offsets[:-1], lengths)
+    positions += np.arange(offsets[-1])
+    return positions
+
+
 def lengths_of(column: pa.ListArray) -> Array:
     """The length of each list; 0 for a null."""
     lengths: Array = np.diff(column.offsets.to_numpy())

@@ -1,6 +1,6 @@
-"""Rollouts in flight, kept step by step in the order in which an engine produces them.
+"""Rollouts in flight, kept a second's worth of steps at a time.
 
-A live writer appends each second's steps to a journal, which costs no sorting, and moves rollouts to a segment in
+A live writer appends each second's steps to a journal, and moves rollouts to a segment in
 bulk once they have ended. A reader assembles what is left in a journal with the same code.
 """
 
@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, flat_values, list_column, offsets_of
+from rolltape.traces.columns import Array, flat_values, list_column, offsets_of, ranges
 from rolltape.traces.schema import END_FIELDS, PARTIAL, ROLLOUTS, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
 
 # A key numbers a writer's rollouts. An end's length cuts off tokens that were sampled but never delivered.
@@ -28,6 +28,7 @@ JOURNAL = pa.schema(
         *TOP_FIELDS,
     ]
 )
+_BOOKKEEPING = ("keys", "versions")
 _TOP_PADDING = {"top_ids": np.int32(-1), "top_logprobs": np.float32(-np.inf)}
 
 
@@ -98,16 +99,16 @@ class Steps:
         """Sorts the tokens into rollouts, all or `only` those with these keys. One that has no end is partial."""
         started = _keys(self.starts)
         rows = np.argsort(started)
-        starts = _columns(self.starts.take(rows if only is None else rows[np.isin(started[rows], only)]))
+        starts = _columns(_take(self.starts, rows if only is None else rows[np.isin(started[rows], only)]))
         keys = starts["key"].to_numpy()
         # A later end corrects an earlier one.
         last_ends = {key: row for row, key in enumerate(self.ended.tolist())}
         ends = _columns(self.ends.take(pa.array([last_ends.get(key) for key in keys.tolist()], pa.int64())))
         order, lengths = self._rollout_order(keys, ends["length"].fill_null(2**31 - 1).to_numpy())
-        tokens = {name: array.take(order, axis=0) for name, array in self.tokens.items() if name != "keys"}
+        tokens = {name: array.take(order, axis=0) for name, array in self.tokens.items() if name not in _BOOKKEEPING}
 
         columns = starts | ends | {"finish_reason": ends["finish_reason"].fill_null(PARTIAL)}
-        columns |= _version_spans(tokens.pop("versions"), lengths)
+        columns |= _version_spans(self.tokens["versions"], order, lengths)
         columns |= _top_columns(tokens, lengths, starts["top_k"].to_numpy())
         columns |= {f.name: list_column(tokens[f.name], lengths) for f in TOKEN_FIELDS if f.name in tokens}
         return _batch(columns, ROLLOUTS, len(keys))
@@ -115,24 +116,26 @@ class Steps:
     def _rollout_order(self, keys: Array, limits: Array) -> tuple[Array, Array]:
         """The token rows of these rollouts, one rollout after another, and the length of each."""
         token_keys = self.tokens["keys"]
-        lowest = token_keys.min(initial=keys.min(initial=2**31 - 1))
-        relative = token_keys - lowest
-        # numpy radix-sorts 16-bit integers, many times faster than wider ones.
-        order = np.argsort(relative.astype(np.min_scalar_type(relative.max(initial=0))), kind="stable")
-        firsts, ends = (np.searchsorted(token_keys, keys, side, sorter=order) for side in ("left", "right"))
-        lengths = np.minimum(ends - firsts, limits)
-        if lengths.sum() < len(order):
-            offsets = offsets_of(lengths)
-            order = order[np.arange(offsets[-1]) + np.repeat(firsts - offsets[:-1], lengths)]
-        return order, lengths
+        # A frame mostly holds each rollout's tokens in one run, and runs are far fewer than tokens.
+        edges = np.flatnonzero(np.concatenate([[True], token_keys[1:] != token_keys[:-1], [len(token_keys) > 0]]))
+        runs = np.argsort(token_keys[edges[:-1]], kind="stable")
+        runs = runs[np.isin(token_keys[edges[runs]], keys)]
+        firsts, sizes = edges[runs], np.diff(edges)[runs]
+        owners, before = np.searchsorted(keys, token_keys[firsts]), offsets_of(sizes)[:-1]
+        positions = before - before[np.searchsorted(owners, owners)]
+        sizes = np.clip(limits[owners] - positions, 0, sizes)
+        return ranges(firsts, sizes), np.bincount(owners, sizes, len(keys)).astype(np.int64)
 
 
-def _version_spans(versions: Array, lengths: Array) -> dict[str, pa.Array]:
+def _version_spans(versions: Array, order: Array, lengths: Array) -> dict[str, pa.Array]:
     offsets = offsets_of(lengths)
-    begins = np.union1d(np.flatnonzero(versions[1:] != versions[:-1]) + 1, offsets[:-1][lengths > 0])
+    begins = offsets[:-1][lengths > 0]
+    if len(versions) and versions.min() < versions.max():
+        ordered = versions.take(order)
+        begins = np.union1d(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1, begins)
     spans = np.diff(np.searchsorted(begins, offsets))
     starts = (begins - np.repeat(offsets[:-1], spans)).astype(np.int32)
-    return {"version_starts": list_column(starts, spans), "versions": list_column(versions[begins], spans)}
+    return {"version_starts": list_column(starts, spans), "versions": list_column(versions[order[begins]], spans)}
 
 
 def _top_columns(tokens: dict[str, Array], lengths: Array, top_k: Array) -> dict[str, pa.Array]:
@@ -145,6 +148,12 @@ def _top_columns(tokens: dict[str, Array], lengths: Array, top_k: Array) -> dict
         for name in _TOP_PADDING:
             columns[name] = list_column(tokens[name][wanted].ravel(), lengths * top_k, absent=top_k == 0)
     return columns
+
+
+def _take(starts: pa.StructArray, rows: Array) -> pa.StructArray:
+    """In slices, since the rows are mostly consecutive, and Arrow would take their prompts token by token."""
+    slices = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return pa.concat_arrays([starts.slice(run[0] if len(run) else 0, len(run)) for run in slices])
 
 
 def _keys(rows: pa.StructArray) -> Array:

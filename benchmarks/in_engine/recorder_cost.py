@@ -7,31 +7,41 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.path.append(os.environ["BENCHMARK_PACKAGES"])  # for orjson, which vLLM does not bring
 
 import orjson
-from scheduler import BATCH, DrivenEngine
+from kills import kill_at_random
+from scheduler import BATCH, PROMPT, DrivenEngine, paced
 from vllm import LLM, SamplingParams
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
 import rolltape
 from rolltape.recorder.hooks import around
 
-STEP_SECONDS, STEPS = 0.01, 3000
-HOOKED = ("add_request", "schedule", "update_from_output")
+WARM_UP_STEPS, STEPS = 300, 12_000
 DUMPS = {"json": lambda row: json.dumps(row).encode() + b"\n", "orjson": orjson.dumps, "pickle": pickle.dumps}
+QUESTIONS = [
+    "A tank fills in 6 hours and drains in 10. How long does it take to fill with the drain open? Think step by step.",
+    "Write a Python function that finds the longest palindrome in a string, and explain it.",
+    "Explain how vaccines work.",
+    "Prove that there are infinitely many primes.",
+    "Write a short story about a lighthouse.",
+    "Compare quicksort with mergesort.",
+]
 
 
 class Clock:
     """CPU time inside some methods. One goes under the recorder's hooks, one over them, one over that."""
 
-    def __init__(self, scheduler):
+    def __init__(self, owner, *names):
         self.seconds = 0.0
-        for name in HOOKED:
-            around(scheduler, name, self._timed)
+        for name in names:
+            around(owner, name, self._timed)
 
     def _timed(self, original, *args, **kwargs):
         began = time.thread_time()
@@ -40,84 +50,113 @@ class Clock:
         return result
 
 
-def hook_cost(llm, clocks, folder, top_k):
+def clocks_around(install_hooks, owner, *names):
+    inner = Clock(owner, *names)
+    install_hooks()
+    return inner, Clock(owner, *names), Clock(owner, *names)
+
+
+def other_threads():
+    return time.process_time() - time.thread_time()
+
+
+def idle_rate(llm):
+    """vLLM's own threads poll. This is their CPU time per second, before anything has been recorded."""
+    before, began = other_threads(), time.monotonic()
+    sum(map(len, paced(DrivenEngine(llm), 1000)))
+    return (other_threads() - before) / (time.monotonic() - began)
+
+
+def hook_cost(llm, clocks, idle, folder, top_k):
+    def spent():
+        # Less what a clock itself costs.
+        hooks = sum(2 * outer.seconds - inner.seconds - outermost.seconds for inner, outer, outermost in clocks)
+        return hooks, other_threads(), idle * time.monotonic()
+
     engine = DrivenEngine(llm, top_k)
     rolltape.start_recording(folder / f"top-{top_k}", llm, top_k=top_k)
-    for _ in range(300):
-        engine.refill()
-        engine.step()
-    time.sleep(2)
-
-    def spent():
-        inner, outer, outermost = (clock.seconds for clock in clocks)
-        # Less what a clock itself costs.
-        return (outer - inner) - (outermost - outer), time.process_time() - time.thread_time()
-
-    before, outputs = spent(), []
-    for _ in range(STEPS):
-        due = time.monotonic() + STEP_SECONDS
-        engine.refill()
-        outputs += engine.step()
-        time.sleep(max(0, due - time.monotonic()))
+    sum(map(len, paced(engine, WARM_UP_STEPS)))
+    before = spent()
+    tokens = sum(map(len, paced(engine, STEPS)))
     rolltape.stop_recording(llm)
-    hooks, threads = (after - earlier for earlier, after in zip(before, spent(), strict=True))
+    hooks, threads, polling = (1e6 * (after - earlier) / tokens for earlier, after in zip(before, spent(), strict=True))
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-    costs = {"rolltape": hooks + threads, "rolltape, on the engine's thread": hooks} | dump_costs(
-        outputs, folder, top_k
-    )
-    return {name: 1e6 * seconds / len(outputs) for name, seconds in costs.items()}
+    return {"rolltape": hooks + threads - polling, "of which on the engine's thread": hooks, "vLLM's polling": polling}
 
 
-def dump_costs(outputs, folder, top_k):
+def dump_costs(llm, folder, top_k):
     """Collects each rollout from the steps' outputs, as any dump must, and writes it when it ends."""
-    began, rows = time.thread_time(), defaultdict(lambda: {"token_ids": [], "logprobs": [], "top_logprobs": []})
-    for output in outputs:
-        row, (ids, logprobs) = rows[output.request_id], output.new_logprobs[:2]
-        values = logprobs[0].tolist()
-        row["token_ids"] += output.new_token_ids
-        row["logprobs"].append(values[0])
-        if top_k:
-            row["top_logprobs"].append(list(zip(ids[0, 1:].tolist(), values[1:], strict=True)))
-    collecting, costs = time.thread_time() - began, {}
-    for name, dump in DUMPS.items():
-        began = time.thread_time()
-        with (folder / name).open("wb") as file:
-            file.writelines(dump(row | {"prompt_token_ids": list(range(1000, 1512))}) for row in rows.values())
-        costs[f"{name}, encoding only"] = time.thread_time() - began
-        costs[name] = collecting + costs[f"{name}, encoding only"]
-    return costs
+    engine, rows = DrivenEngine(llm, top_k), defaultdict(lambda: {"token_ids": [], "logprobs": [], "top_logprobs": []})
+    prompt, collecting, encoding, tokens = list(range(1000, 1000 + PROMPT)), 0.0, defaultdict(float), 0
+    with (folder / "dump").open("wb") as file:
+        for outputs in paced(engine, STEPS // 4):
+            began, ended = time.thread_time(), []
+            for output in outputs:
+                row, (ids, logprobs) = rows[output.request_id], output.new_logprobs[:2]
+                values = logprobs[0].tolist()
+                row["token_ids"] += output.new_token_ids
+                row["logprobs"].append(values[0])
+                if top_k:
+                    row["top_logprobs"].append(list(zip(ids[0, 1:].tolist(), values[1:], strict=True)))
+                if output.finished:
+                    ended.append(rows.pop(output.request_id) | {"prompt_token_ids": prompt})
+            collecting += time.thread_time() - began
+            tokens += len(outputs)
+            for name, dump in DUMPS.items():
+                began = time.thread_time()
+                file.writelines(map(dump, ended))
+                encoding[name] += time.thread_time() - began
+    engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    written = tokens - sum(len(row["token_ids"]) for row in rows.values())
+    alone = {name: 1e6 * seconds / written for name, seconds in encoding.items()}
+    with_collecting = {name: cost + 1e6 * collecting / tokens for name, cost in alone.items()}
+    return with_collecting | {f"{name}, encoding only": cost for name, cost in alone.items()}
 
 
-def real_throughput(llm, folder):
-    """Alternates between recording and not, on the same seeds. The recording is also the sample for size."""
-    topics = ["tides", "vaccines", "prime numbers", "the printing press", "volcanoes", "sorting algorithms"]
+def real_throughput(llm, folder, pairs=40):
+    """Short runs in turn with and without a recording, on the same seeds, so that the machine's drift cancels."""
+    chat = [[{"role": "user", "content": f"Explain tides in detail, for {who}."}] for who in ("a child", "experts")]
     seconds = defaultdict(list)
-    for number, topic in enumerate(["warming up", *topics]):
-        chat = [
-            [{"role": "user", "content": f"Explain {topic} in detail, for {who}."}] for who in ("a child", "experts")
-        ]
+    for number in range(pairs + 1):
         for recorded in (number % 2, 1 - number % 2):
-            if recorded:
-                rolltape.start_recording(folder / "real", llm)
-            llm.reset_prefix_cache()
+            rolltape.start_recording(folder / "runs", llm) if recorded else rolltape.stop_recording(llm)
+            time.sleep(0.1)
             began = time.perf_counter()
-            llm.chat(chat, SamplingParams(n=8, max_tokens=96, logprobs=0, seed=number), use_tqdm=False)
+            llm.chat(chat, SamplingParams(n=8, max_tokens=40, logprobs=0, seed=number), use_tqdm=False)
             seconds[recorded].append(time.perf_counter() - began)
-            rolltape.stop_recording(llm)
     ratios = [without / recorded for without, recorded in zip(seconds[0][1:], seconds[1][1:], strict=True)]
-    return {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
+    margin = 2 * statistics.stdev(ratios) / pairs**0.5
+    return {"mean": statistics.fmean(ratios), "margin": margin, "median": statistics.median(ratios)}
+
+
+def real_rollouts(llm, folder):
+    rolltape.start_recording(folder / "real", llm)
+    chat = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    llm.chat(chat, SamplingParams(n=8, max_tokens=512, logprobs=0, seed=0), use_tqdm=False)
+    rolltape.stop_recording(llm)
+
+
+def costs(llm, folder, attaching):
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    rolltape.stop_recording(llm)
+    idle = idle_rate(llm)
+    scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    start = partial(rolltape.start_recording, folder / "warm-up", llm)
+    hooked = clocks_around(start, scheduler, "add_request", "schedule", "update_from_output")
+    ours = {top_k: hook_cost(llm, [attaching, hooked], idle, folder, top_k) for top_k in (0, 5)}
+    return {top_k: found | dump_costs(llm, folder, top_k) for top_k, found in ours.items()}
+
+
+def kills(llm, folder):
+    rolltape.stop_recording(llm)
+    for number in range(40):
+        # Every eighth lives long enough to move rollouts to a segment.
+        kill_at_random(llm, DrivenEngine(llm), [folder / "killed" / str(number)], 3 if number % 8 else 60)
 
 
 if __name__ == "__main__":
     folder, part, model = Path(sys.argv[1]), *sys.argv[2:]
-    rolltape.start_recording(folder / "warm-up")
+    attaching = clocks_around(partial(rolltape.start_recording, folder / "warm-up"), EngineCore, "add_request")
     llm = LLM(model, dtype="float32", max_model_len=2048, max_num_seqs=BATCH, enforce_eager=True)
-    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    if part == "throughput":
-        results = real_throughput(llm, folder)
-    else:
-        inner = Clock(scheduler)
-        rolltape.start_recording(folder / "warm-up", llm)
-        clocks = inner, Clock(scheduler), Clock(scheduler)
-        results = {top_k: hook_cost(llm, clocks, folder, top_k) for top_k in (0, 5)}
-    (folder / "results.json").write_text(json.dumps(results))
+    parts = {"cpu": partial(costs, attaching=attaching), "throughput": real_throughput, "size": real_rollouts}
+    (folder / "results.json").write_text(json.dumps((parts | {"kills": kills})[part](llm, folder)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 from collections import deque
 
 import numpy as np
@@ -9,6 +10,16 @@ from vllm import SamplingParams
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
 BATCH, GROUP, PROMPT = 256, 8, 512
+STEP_SECONDS = 0.01
+
+
+def paced(engine, steps):
+    """Yields each step's outputs, a step every 10 ms."""
+    for _ in range(steps):
+        due = time.monotonic() + STEP_SECONDS
+        engine.refill()
+        yield engine.step()
+        time.sleep(max(0, due - time.monotonic()))
 
 
 class DrivenEngine:

@@ -1,17 +1,13 @@
 """Feeds a tape as an engine would. It stands in for vLLM where a test needs many runs or a GPU's rate."""
 
 import itertools
-import sys
-import time
-from array import array
 from pathlib import Path
 
 import numpy as np
 
-from rolltape.recorder.backlog import End, Start, Step
+from rolltape.recorder.backlog import End, Flight
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.tape import Tape
-from rolltape.traces import live
 
 
 def length_of(key):
@@ -23,7 +19,11 @@ def token_of(key, position):
 
 
 def start(key, top_k=0):
-    return Start(key, None, str(key), None, 0.0, "{}", None, None, None, 0, None, None, top_k, array("i", [key] * 3))
+    return Flight(key, key, str(key), None, 0.0, "{}", None, top_k, np.full(3, key, np.int32).tobytes())
+
+
+def step_of(keys, version, token_ids, logprobs):
+    return list(keys), version, token_ids.astype(np.int32).tobytes(), logprobs.astype(np.float32).tobytes(), None
 
 
 def feed(tape, batch=32):
@@ -34,8 +34,8 @@ def feed(tape, batch=32):
             tape.put(start(key := next(numbers)))
             positions[key] = 0
         keys = np.array(list(positions))
-        tokens = token_of(keys, np.array(list(positions.values())))[:, None].astype(np.int32)
-        tape.put(Step(keys, step // 100, tokens, -tokens.astype(np.float32), None), 16 * batch)
+        tokens = token_of(keys, np.array(list(positions.values())))
+        tape.put(step_of(positions, step // 100, tokens, -tokens), 16 * batch)
         for key in keys.tolist():
             positions[key] += 1
             if positions[key] == length_of(key):
@@ -55,10 +55,3 @@ def assert_true_to_the_feed(trace):
 
 def open_tape(path, **settings):
     return Tape(Settings(Path(path), **settings))
-
-
-if __name__ == "__main__":
-    live.BATCH_TOKENS = 500  # so that kills also land while rollouts move from the journal to a segment
-    for tokens in feed(open_tape(sys.argv[1])):
-        print(time.time(), tokens, flush=True)
-        time.sleep(0.002)

@@ -1,10 +1,8 @@
-"""The writing side of the recorder, fed by a stand-in; test_engines.py has the real engines."""
+"""The writing side of the recorder, fed by a stand-in; tests/vllm has the real engines."""
 
+import dataclasses
 import itertools
-import random
 import resource
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -15,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltape.recorder import tape as tape_module
-from rolltape.recorder.backlog import Backlog, End, Step
+from rolltape.recorder.backlog import Backlog, End
 from rolltape.traces import live
 from rolltape.traces.engine import Engine
 from rolltape.traces.frames import FrameWriter
@@ -23,8 +21,7 @@ from rolltape.traces.journal import Steps
 from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.rollout import from_batch
-from tests.recorder import stand_in
-from tests.recorder.stand_in import assert_true_to_the_feed, feed, open_tape, start
+from tests.recorder.stand_in import assert_true_to_the_feed, feed, open_tape, start, step_of
 from tests.support import cli, cli_json
 
 
@@ -53,23 +50,33 @@ def advance(steps, count):
 def test_steps_in_any_interleaving_assemble_into_their_rollouts(data):
     top_ks = data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=5))
     expected = [[] for _ in top_ks]
-    parts = [Backlog(starts=[start(key, top_k) for key, top_k in enumerate(top_ks)])]
+    # Keys that are close together are sorted by their low bits, which may wrap around.
+    first, spacing = data.draw(st.sampled_from([(0, 1), (2**16 - 2, 1), (5, 2**16)]))
+    backlog, parts = Backlog(), []
+
+    def flush():
+        parts.append(Steps.from_batch(backlog.to_steps(0, forced=False).to_batch(0)))
+        backlog.clear()
+
+    for number, top_k in enumerate(top_ks):
+        backlog.add(dataclasses.replace(start(first + number * spacing, top_k), handle=number))
     for step in range(data.draw(st.integers(0, 8))):
         keys = data.draw(st.lists(st.integers(0, len(top_ks) - 1), min_size=1, max_size=4))
         values = 1000 * step + np.arange(len(keys) * 4, dtype=np.int32).reshape(-1, 4)
         values = values[:, : 1 + max(top_ks[key] for key in keys)]
         if data.draw(st.booleans()):
-            parts.append(Backlog())
-        parts[-1].steps.append(Step(np.array(keys), step // 3, values, values.astype(np.float32), None))
+            flush()
+        backlog.add(step_of(keys, step // 3, values, values))
         for key, row in zip(keys, values.tolist(), strict=True):
             expected[key].append((row[0], step // 3, row[1 : 1 + top_ks[key]]))
     limits = [data.draw(st.integers(0, 20)) for _ in top_ks]
-    parts[-1].ends += [End(0, 0, "abort", None), *(End(key, limit, "stop", None) for key, limit in enumerate(limits))]
+    backlog.add(End(first, 0, "abort", None))
+    for number, limit in enumerate(limits):
+        backlog.add(End(first + number * spacing, limit, "stop", None))
+    backlog.add(step_of([0], 9, np.ones(1), np.ones(1)))  # after its end
+    flush()
 
-    through_a_journal = [Steps.from_batch(part.to_steps(0, forced=False).to_batch(0)) for part in parts]
-    for rollout, rows, limit in zip(
-        from_batch(Steps.join(through_a_journal).assemble()), expected, limits, strict=True
-    ):
+    for rollout, rows, limit in zip(from_batch(Steps.join(parts).assemble()), expected, limits, strict=True):
         tops = [[]] * len(rollout.token_ids) if rollout.top_ids is None else rollout.top_ids.tolist()
         assert list(zip(rollout.token_ids, rollout.token_versions(), tops, strict=True)) == rows[:limit]
         assert rollout.finish_reason == "stop"
@@ -90,27 +97,6 @@ def test_a_trace_can_be_read_while_it_grows(tmp_path):
     assert_true_to_the_feed(Trace(tmp_path))
 
 
-def test_sigkill_at_random_moments_leaves_a_true_unfinished_trace(tmp_path):
-    moments = random.Random(0)
-    folders = [tmp_path / str(number) for number in range(8)]
-    command = [sys.executable, stand_in.__file__]
-    processes = [subprocess.Popen([*command, folder], stdout=subprocess.DEVNULL) for folder in folders]
-    try:
-        wait_until(lambda: all(map(stored_tokens, folders)))
-        for folder, process in zip(folders, processes, strict=True):
-            before = stored_tokens(folder)
-            time.sleep(moments.uniform(0, 0.7))
-            process.kill()
-            process.wait()
-            trace = Trace(folder)
-            assert "unfinished" in trace.warnings()[0]
-            assert trace.token_count >= before
-            assert any(rollout.finish_reason == "partial" for rollout in assert_true_to_the_feed(trace))
-    finally:
-        for process in processes:
-            process.kill()
-
-
 def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp_path, monkeypatch):
     """Reads the trace after every write, which is what a kill at that moment would leave."""
     append, counts = FrameWriter.append, []
@@ -121,12 +107,12 @@ def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp
 
     monkeypatch.setattr(FrameWriter, "append", append_and_read)
     writer, backlog = live.LiveWriter(tmp_path, Engine()), Backlog()
-    backlog.put = lambda record, size=0: getattr(backlog, f"{type(record).__name__.lower()}s").append(record)
+    backlog.put = lambda record, size=0: backlog.add(record)
     steps = feed(backlog, batch=8)
     for _ in range(12):
         total = advance(steps, 100)
         writer.append(backlog.to_steps(0, forced=False))
-        backlog.starts, backlog.steps, backlog.ends = [], [], []
+        backlog.clear()
     assert counts == sorted(counts)
     assert counts[-1] == total
     assert writer.writer.stored
