@@ -9,11 +9,14 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "in_engine"))
 
 from common import options, save
+from kills import kill_at_random
 from scheduler import DrivenEngine
 from vllm import LLM
+from vllm.v1.request import RequestStatus
 
 import rolltape
 from rolltape.recorder import tape
+from rolltape.traces import live
 
 if __name__ == "__main__":
     folder, arguments = options()
@@ -55,3 +58,10 @@ if __name__ == "__main__":
     run(40)
     rolltape.stop_recording(llm)
     save(folder, "finally_received", delivered)
+
+    engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    # So that kills also land in a write, and while rollouts move from the journal to a segment.
+    tape.FLUSH_SECONDS, live.BATCH_TOKENS = 0.03, 2000
+    for wave in range(6):
+        folders = [folder / "killed" / f"{wave}-{number}" for number in range(4)]
+        kill_at_random(llm, engine, folders, within=0.4, logs_tokens=True)

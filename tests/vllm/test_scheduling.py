@@ -1,6 +1,7 @@
 """Chunked prefill, preemption, speculation, tensor parallelism, asynchronous scheduling and Model Runner V2."""
 
 import json
+from collections import defaultdict
 from importlib.metadata import version
 
 import pytest
@@ -52,16 +53,26 @@ def test_speculative_steps_of_several_tokens(tiny, tmp_path):
 @pytest.mark.parametrize(("official", "release"), [(None, "0.32.0"), ("0.36.0", "0.36.0")])
 def test_model_runner_v2(official, release, tmp_path):
     engine = str(interpreted_environment(tmp_path / "environment", official))
-    model = write_model(tmp_path / "model", vocabulary=512)
+    weights = [write_model(tmp_path / f"model-{seed}", seed, vocabulary=512) for seed in (0, 1)]
     arguments = {"skip_tokenizer_init": True, "logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 4}
-    trace, received = record(tmp_path, engine, "crowded", model=model, dtype="float32", tokens=8, **arguments)
+    arguments |= {"model": weights[0], "updated": weights[1], "dtype": "float32"}
+    trace, received = record(tmp_path, engine, "crowded", tokens=8, **arguments)
     assert (trace.engine.version, trace.engine.runner) == (release, "MR2")
     assert trace.engine.config["scheduler_config.async_scheduling"]
     assert_trace_is_what_was_received(trace, received)
     assert was_preempted(trace)
-    assert_replays(trace, tmp_path / "forced", engine=engine)
+    spanning, cached = sorted(trace.rollouts(), key=lambda rollout: rollout.time)[-2:]
+    assert (list(spanning.spans()), cached.cached_tokens) == ([0, 1], 128)
+    assert_replays(trace, tmp_path / "forced", engine=engine, weights=weights)
+    # Both leave out the stale KV.
+    options = {"mode": "score"} if official else {"cold": True, "ids": [spanning.id, cached.id]}
+    fresh = compare(trace, replay(trace, tmp_path / "fresh", engine=engine, weights=weights, **options))
+    assert [fresh.pair(rollout.id).first_divergence for rollout in (spanning, cached)] == [spanning.spans()[1][0], 0]
     if official:
-        assert_replays(trace, tmp_path / "scored", engine=engine, mode="score")
+        assert list(fresh.candidate.replay["not_reproduced"].values()) == [1, 1]
+        for rollout in trace.rollouts():
+            if list(rollout.spans()) == [0]:
+                assert fresh.pair(rollout.id).first_divergence is None
 
 
 @pytest.fixture(scope="module")
@@ -95,11 +106,45 @@ def test_a_recorder_in_trouble_counts_its_losses_and_keeps_nothing_wrong(driven,
         assert tokens_of(rollout) == (whole[: len(rollout.token_ids)] if rollout.finish_reason == "partial" else whole)
 
 
+def test_sigkill_at_random_moments_leaves_what_was_delivered(driven):
+    runs, reasons = list((driven[0] / "killed").iterdir()), set()
+    assert len(runs) == 24
+    for run in runs:
+        trace, delivered = Trace(run / "trace"), defaultdict(list)
+        for line in (run / "steps.jsonl").read_text().splitlines():
+            for name, tokens in json.loads(line)["delivered"].items():
+                delivered[name] += tokens
+        assert not trace.finished
+        assert len({rollout.id for rollout in trace.rollouts()}) == trace.rollout_count
+        for rollout in trace.rollouts():
+            kept, whole = rollout.token_ids.tolist(), delivered[rollout.request_id]
+            reasons.add(rollout.finish_reason)
+            # The kill can fall between a step and its line in the log.
+            assert kept[: len(whole)] == whole[: len(kept)]
+            assert len(kept) <= len(whole) + 1
+            assert rollout.finish_reason == "partial" or len(kept) >= len(whole)
+    assert {"partial", "length"} <= reasons
+    assert any(any(run.glob("trace/*/rollouts-*")) for run in runs)
+
+
 def test_a_sampling_rate_keeps_groups_whole(driven):
     groups = Trace(driven[0] / "sampled").table().group_by("group").aggregate([("id", "count")])["id_count"].to_pylist()
     last = max(int(rollout.id.split("-")[1]) for rollout in Trace(driven[0] / "sampled").rollouts())
     assert set(groups[:-1]) == {8}
     assert 0.2 < sum(groups) / last < 0.8
+
+
+def test_the_v1_engine_of_the_oldest_release(tiny, tmp_path):
+    trace, received = record(tmp_path, V0, "first_v1", env={}, model=tiny[0])
+    assert_trace_is_what_was_received(trace, received)
+    assert sorted(reply["finish_reason"] for reply in received) == ["length", "length", "stop"]
+    assert trace.engine.runner == "MR1"
+
+
+def test_a_request_with_an_image_is_recorded_and_marked(tiny, tmp_path):
+    trace, received = record(tmp_path, V18, "images", model=tiny[0])
+    assert_trace_is_what_was_received(trace, received)
+    assert [rollout.unreplayable for rollout in trace.rollouts()] == [None, "multimodal input"]
 
 
 def test_ray_actors_share_one_trace(tiny, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rolltape import RolltapeError, Trace, compare, replay
-from tests.engines import V0, V18, assert_trace_is_what_was_received, record
+from tests.engines import V0, V18, V32, assert_trace_is_what_was_received, record
 from tests.tiny import write_adapter
 
 pytestmark = pytest.mark.engine
@@ -111,6 +111,21 @@ def test_other_weights_are_refused_rather_than_reported_as_a_divergence(pipeline
         replay(pipelined[0], tmp_path / "wrong", engine=V18, weights=[str(tiny[0])] * 2)
 
 
+def test_native_transfer_into_data_parallel_engines_that_start_from_dummy_weights(tiny, tmp_path):
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    trace, received = record(tmp_path, V32, "native", env=env, model=tiny[0], updated=tiny[1], dtype="float32")
+    assert_trace_is_what_was_received(trace, received)
+    assert [reply["finish_reason"] for reply in received] == ["length", "length", "stop", "stop"]
+    assert len(trace.sources) == 2
+    for source in trace.sources:
+        events = [(event.kind, event.details.get("label")) for event in source.events]
+        wanted = [("label", "first"), ("sleep", None), ("wake", None), ("weights", None), ("label", "second")]
+        assert [event for event in events if event[0] in ("label", "sleep", "wake", "weights")] == wanted
+    assert not any(update["cached_kv_outlived"] for update in details(trace, "weights"))
+    scored = replay(trace, tmp_path / "scored", engine="transformers", weights=list(map(str, tiny)))
+    assert compare(trace, scored).metrics["max_abs_diff"] < 1e-3
+
+
 def test_a_lora_adapter_reloaded_in_place_is_a_new_version(tiny, tmp_path):
     first, second = (write_adapter(tmp_path / f"adapter-{seed}", seed) for seed in (0, 1))
     trace, received = record(tmp_path, V18, "adapters", model=tiny[0], dtype="bfloat16", adapters=[first, second])
@@ -119,6 +134,10 @@ def test_a_lora_adapter_reloaded_in_place_is_a_new_version(tiny, tmp_path):
     assert [list(rollout.spans()) for rollout in trace.rollouts()] == [[0], [1]]
     replayed = replay(trace, tmp_path / "replayed", engine=V18, weights=[str(first), str(second)])
     assert compare(trace, replayed).verdict == "identical"
+    scored = compare(trace, replay(trace, tmp_path / "scored", engine=V18, weights=[first, second], mode="score"))
+    assert (scored.verdict, scored.summary.tokens) == ("parity", trace.token_count)
+    with pytest.raises(RolltapeError, match="overwritten after weight version 0"):
+        replay(trace, tmp_path / "overwritten", engine=V18, weights={1: second})
 
 
 def test_a_float32_head_on_a_release_that_lacks_the_setting(pipelined, tiny, tmp_path):
