@@ -33,6 +33,9 @@ def install() -> None:
     from vllm.engine.llm_engine import LLMEngine
     from vllm.sequence import Sequence
 
+    # With VLLM_USE_V1=1 in the environment, vLLM puts V1's class under this name.
+    if LLMEngine.__module__.startswith("vllm.v1."):
+        return
     observe(LLMEngine, "_create_sequence_group_with_sampling", after=_created)
     observe(Sequence, "append_token_id", before=_appending)
     V0Adapter.hook_calls(LLMEngine)
