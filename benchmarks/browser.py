@@ -33,7 +33,7 @@ KEYS = {
     "page": ("3", "\x04\x15" * 5),
     "next rollout": ("3", "][" * 4),
     "list row": ("2", "jk" * 5),
-    "screen": ("", "123" * 4),
+    "screen": ("1", "2345\t1" * 2),  # the tab leaves the SQL editor
 }
 ROWS, COLUMNS, OPENINGS = 45, 160, 3
 QUIET_SECONDS = 0.12

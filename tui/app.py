@@ -78,6 +78,7 @@ class Browser(App[RolltapeError]):
         opened = partial(self.call_later, self._opened)
         self._sessions.start("Reading the traces", lambda job: self._open(job.progress), opened, self.exit)
         self.set_interval(0.1, self._show_progress)
+        self.set_interval(0.1, self._prepare)
         self.set_interval(_FOLLOW_SECONDS, self._follow)
 
     def _show_progress(self) -> None:
@@ -87,12 +88,13 @@ class Browser(App[RolltapeError]):
         self.session = session
         self._waiting.display = False
         await self.action_show(self.current)
-        # Behind the first screen, so that the first key finds these ready.
-        for name in ("rollouts", "tokens"):
-            self.call_after_refresh(self._pane, name)
+
+    async def _prepare(self) -> None:
+        """Makes the other panes in idle moments, so that a key finds them ready and the first screen is not kept."""
+        if self.session and not self.running and (name := next((n for n in _PANES if n not in self._panes), None)):
+            await self._prepared(name)
 
     async def _pane(self, name: str) -> Pane:
-        """Panes are made on first use."""
         assert self.session
         async with self._mounting:
             if name not in self._panes:
@@ -109,14 +111,19 @@ class Browser(App[RolltapeError]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in ("show", "help") or len(self.screen_stack) == 1
 
+    async def _prepared(self, name: str) -> Pane:
+        """The pane, on the rollout that the user is at."""
+        pane = await self._pane(name)
+        if isinstance(pane, TokensPane):
+            rollouts, _ = await self._linked()
+            wanted = rollouts.picked if self.current == "rollouts" else None
+            if (wanted := wanted or pane.rollout or pane.session.first_rollout()) not in (pane.rollout, None):
+                pane.open(Jump(wanted), rollouts.point_at(wanted))
+        return pane
+
     async def action_show(self, name: str) -> None:
         if self.session:
-            pane = await self._pane(name)
-            if isinstance(pane, TokensPane):
-                rollouts, _ = await self._linked()
-                wanted = rollouts.picked if self.current == "rollouts" else None
-                if (wanted := wanted or pane.rollout or self.session.first_rollout()) not in (pane.rollout, None):
-                    pane.open(Jump(wanted), rollouts.point_at(wanted))
+            pane = await self._prepared(name)
             for other in self._panes.values():
                 other.display = other is pane
             self.screen.set_focus(pane.first_focus(), scroll_visible=False)

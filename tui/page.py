@@ -85,16 +85,36 @@ def to_strip(widget: Widget, line: Line, ground: str = "", left: int = 0) -> Str
     return Strip(segments).crop_extend(left, left + widget.size.width, styles[""])
 
 
-class Page(ScrollView, can_focus=False):
+class Lines(ScrollView):
+    """What draws its own lines. The keys that move are the same in all; these actions scroll, for want of a cursor."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("j", "scroll_down"),
-        Binding("k", "scroll_up"),
-        Binding("ctrl+d,ctrl+f,space", "page_down"),
-        Binding("ctrl+u,ctrl+b", "page_up"),
-        Binding("g", "scroll_home"),
-        Binding("G", "scroll_end"),
+        Binding("down,j", "climb(1)"),
+        Binding("up,k", "climb(-1)"),
+        Binding("pagedown,ctrl+d,ctrl+f,space", "turn(1)"),
+        Binding("pageup,ctrl+u,ctrl+b", "turn(-1)"),
+        Binding("home,g", "end(0)"),
+        Binding("end,G", "end(1)"),
     ]
 
+    def action_climb(self, rows: int) -> None:
+        self.scroll_to(y=self.scroll_y + rows, animate=False)
+
+    def action_turn(self, pages: int) -> None:
+        self.scroll_to(y=self.scroll_y + pages * self.page_rows, animate=False)
+
+    def action_end(self, last: int) -> None:
+        self.scroll_to(y=last * self.max_scroll_y, animate=False)
+
+    @property
+    def page_rows(self) -> int:
+        return max(self.size.height - 2, 1)
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        """No CSS of these depends on focus, and Textual takes some milliseconds to find that out."""
+
+
+class Page(Lines, can_focus=False):
     def __init__(self, draw: Callable[[int], list[Line]], id: str, scrolls: bool = False, ground: str = "") -> None:
         super().__init__(id=id, can_focus=scrolls, classes="scrolls" if scrolls else None)
         self.auto_links = False

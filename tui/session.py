@@ -13,11 +13,15 @@ from rolltape.tui.scene import Scene
 from rolltape.tui.search import holding
 from rolltape.tui.vocabulary import Vocabulary, vocabulary_of
 
+_KEPT_SCENES = 6
+
 
 @dataclass(frozen=True, eq=False)
 class Session:
     listing: Listing
     vocabulary: Vocabulary
+    # The last few scenes, by rollout id.
+    kept: dict[str, Scene] = field(default_factory=dict)
     # The last search, which sorting or a new condition need not repeat.
     _found: dict[str, Array] = field(default_factory=dict)
 
@@ -61,7 +65,13 @@ class Session:
         return self.listing.rollouts["id"][0].as_py() if len(self.listing.rollouts) else None
 
     def scene(self, rollout: str) -> Scene:
-        return Scene(self.vocabulary, self.listing.pair(rollout), bool(self.comparison))
+        scene = self.kept.pop(rollout, None) or Scene(
+            self.vocabulary, self.listing.pair(rollout), bool(self.comparison)
+        )
+        self.kept[rollout] = scene
+        for oldest in list(self.kept)[:-_KEPT_SCENES]:
+            self.kept.pop(oldest, None)
+        return scene
 
     def holding(self, text: str, progress: Progress) -> Array:
         if text not in self._found:

@@ -100,3 +100,10 @@ class Sheet:
             line += [Span(" " * (self._half - width_of(line)) + " │ ", "rule"), Span(beside)]
         position = runs[0][1].start - scene.origin if runs else -1
         return [Span(f"{position if position >= 0 else '':>{self.gutter - 2}}  ", "muted"), *joined(line)]
+
+
+def glimpse(scene: Scene, width: int, height: int) -> list[Line]:
+    """The rows around the place where the cursor would open."""
+    sheet = Sheet(scene, width, excerpt=True)
+    top = max(min(sheet.place(scene.opening)[0] - height // 3, len(sheet.rows) - height), 0)
+    return [sheet.line(row) for row in range(top, min(top + height, len(sheet.rows)))]

@@ -9,28 +9,21 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Region, Size
 from textual.message import Message
-from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from rolltape.tui.figures import cell
-from rolltape.tui.page import Line, Span, fit, to_strip
+from rolltape.tui.page import Line, Lines, Span, fit, to_strip
 
 _WIDEST = 60
 _PAGE = 64
 
 
-class Table(ScrollView, can_focus=True):
+class Table(Lines, can_focus=True):
     """A column named `role` is not shown: it gives its row's role in the palette."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(1)"),
-        Binding("up,k", "move(-1)"),
         Binding("right,l", "pan(8)"),
         Binding("left,h", "pan(-8)"),
-        Binding("pagedown,ctrl+d,ctrl+f,space", "turn(1)"),
-        Binding("pageup,ctrl+u,ctrl+b", "turn(-1)"),
-        Binding("home,g", "go(0)"),
-        Binding("end,G", "go(-1)"),
         Binding("enter", "choose"),
         Binding("y", "copy"),
     ]
@@ -70,14 +63,14 @@ class Table(ScrollView, can_focus=True):
         self._pages = {}
         self._measure()
         self.cursor = -1
-        self.action_go(min(cursor, len(data) - 1))
+        self.go(min(cursor, len(data) - 1))
         self.refresh()
 
     @property
     def row(self) -> dict[str, Any] | None:
         return self.data.slice(self.cursor, 1).to_pylist()[0] if len(self.data) else None
 
-    def action_go(self, index: int) -> None:
+    def go(self, index: int) -> None:
         before, self.cursor = self.cursor, index % max(len(self.data), 1)
         # One line more, because the header covers the top one.
         place = Region(self.scroll_offset.x, self.cursor, 1, 2)
@@ -87,13 +80,15 @@ class Table(ScrollView, can_focus=True):
         if self.cursor != before:
             self.post_message(self.Moved())
 
-    def action_move(self, rows: int) -> None:
-        self.action_go(max(0, min(self.cursor + rows, len(self.data) - 1)))
+    def action_climb(self, rows: int) -> None:
+        self.go(max(0, min(self.cursor + rows, len(self.data) - 1)))
 
     def action_turn(self, pages: int) -> None:
-        rows = pages * max(self.size.height - 2, 1)
-        self.scroll_to(y=self.scroll_y + rows, animate=False)
-        self.action_move(rows)
+        super().action_turn(pages)
+        self.action_climb(pages * self.page_rows)
+
+    def action_end(self, last: int) -> None:
+        self.go(-last)
 
     def action_pan(self, cells: int) -> None:
         self.scroll_to(x=self.scroll_x + cells, animate=False, force=True)
@@ -117,7 +112,7 @@ class Table(ScrollView, can_focus=True):
                     self.post_message(self.HeaderClicked(name))
                     break
         elif y <= len(self.data):
-            self.action_go(y - 1)
+            self.go(y - 1)
             if event.chain == 2:
                 self.action_choose()
 

@@ -6,26 +6,19 @@ from typing import ClassVar
 import numpy as np
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Region, Size
+from textual.geometry import Size
 from textual.message import Message
-from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from rolltape.tui.page import to_strip
+from rolltape.tui.page import Lines, to_strip
 from rolltape.tui.scene import Scene
 from rolltape.tui.sheet import Sheet
 
 
-class TokenText(ScrollView, can_focus=True):
+class TokenText(Lines, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("right,l", "move(1)"),
         Binding("left,h", "move(-1)"),
-        Binding("down,j", "climb(1)"),
-        Binding("up,k", "climb(-1)"),
-        Binding("pagedown,ctrl+d,ctrl+f,space", "turn(1)"),
-        Binding("pageup,ctrl+u,ctrl+b", "turn(-1)"),
-        Binding("home,g", "end(0)"),
-        Binding("end,G", "end(1)"),
         Binding("n", "step(1)"),
         Binding("N,p", "step(-1)"),
         Binding("f", "first"),
@@ -35,19 +28,19 @@ class TokenText(ScrollView, can_focus=True):
     class Moved(Message):
         pass
 
-    def __init__(self, id: str, can_focus: bool = True) -> None:
-        super().__init__(id=id, can_focus=can_focus)
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id)
         self.scene: Scene | None = None
         self.cursor = 0
         self._sheet: Sheet | None = None
-        self._width = 0
+        # As when it was last in sight, so that text can be laid out before it is shown again.
+        self.room = Size(0, 0)
         # The column that moving up and down aims for.
         self._column = 0
 
-    def show(self, scene: Scene | None, token: int | None = None) -> None:
+    def show(self, scene: Scene, token: int | None = None) -> None:
         self.scene, self._sheet, self.scroll_y = scene, None, 0
-        if scene:
-            self.cursor = scene.opening if token is None else token
+        self.cursor = scene.opening if token is None else token
         self._lay_out()
 
     def extend(self, scene: Scene) -> None:
@@ -57,14 +50,14 @@ class TokenText(ScrollView, can_focus=True):
         self._lay_out(centre=False)
 
     def on_resize(self) -> None:
-        if self._sheet is None or self._width != self.scrollable_content_region.width:
+        before, self.room = self.room, self.scrollable_content_region.size
+        if self.room != before:
             self._lay_out()
 
     def _lay_out(self, centre: bool = True) -> None:
-        self._width = self.scrollable_content_region.width
-        if self.scene and self._width > 0:
-            self._sheet = Sheet(self.scene, self._width, excerpt=not self.can_focus)
-            self.virtual_size = Size(self._width, len(self._sheet.rows))
+        if self.scene and self.room:
+            self._sheet = Sheet(self.scene, self.room.width)
+            self.virtual_size = Size(self.room.width, len(self._sheet.rows))
             self.go(self.cursor, centre)
         self.refresh()
 
@@ -74,12 +67,12 @@ class TokenText(ScrollView, can_focus=True):
         before, _ = sheet.place(min(self.cursor, sheet.scene.length - 1))
         self.cursor = max(0, min(token, sheet.scene.length - 1))
         row, self._column = sheet.place(self.cursor)
-        top, height = self.scroll_offset.y, self.size.height
+        top, height = self.scroll_offset.y, self.room.height
         # With the heading above the row and the note below it.
         if centre and not top < row < top + height - 2:
             self.scroll_to(y=row - height // 3, animate=False, force=True)
         else:
-            self.scroll_to_region(Region(0, row - 1, 1, 3), animate=False, immediate=True, force=True, x_axis=False)
+            self.scroll_to(y=min(max(top, row + 2 - height), row - 1), animate=False, force=True)
         for changed in (before, row):
             self.refresh_lines(changed - 1, 3)
         self.post_message(self.Moved())
@@ -98,9 +91,8 @@ class TokenText(ScrollView, can_focus=True):
         self._column = column
 
     def action_turn(self, pages: int) -> None:
-        rows = pages * max(self.size.height - 2, 1)
-        self.scroll_to(y=self.scroll_y + rows, animate=False)
-        self.action_climb(rows)
+        super().action_turn(pages)
+        self.action_climb(pages * self.page_rows)
 
     def action_end(self, last: int) -> None:
         if self.scene:
@@ -130,5 +122,4 @@ class TokenText(ScrollView, can_focus=True):
         y += self.scroll_offset.y
         if not self._sheet or y >= len(self._sheet.rows):
             return to_strip(self, [])
-        line = self._sheet.line(y, self.cursor if self.can_focus else None)
-        return to_strip(self, line)
+        return to_strip(self, self._sheet.line(y, self.cursor))

@@ -18,7 +18,7 @@ from rolltape.tui.panes.pane import Jump, Keys, Pane
 from rolltape.tui.plots import Bars, Curves, Plot
 from rolltape.tui.scene import Scene
 from rolltape.tui.session import Session
-from rolltape.tui.sheet import Sheet
+from rolltape.tui.sheet import glimpse
 
 _METRICS_WIDTH = 50
 
@@ -56,7 +56,7 @@ class OverviewPane(Pane):
         if not self._summary:
             self.refresh_session(session)
         elif self._summary.verdict != "identical" and (rollout := session.first_rollout()):
-            self.lane.start("Reading", lambda job: session.scene(rollout), self._show_worst)
+            self.read(rollout, self._show_worst, self.lane)
 
     def refresh_session(self, session: Session) -> None:
         super().refresh_session(session)
@@ -114,12 +114,9 @@ class OverviewPane(Pane):
     def _where(self, width: int) -> list[Line]:
         if not (scene := self._worst) or not scene.notes:
             return []
-        sheet = Sheet(scene, width, excerpt=True)
-        row, _ = sheet.place(scene.opening)
         # On a small screen the cause must stay in sight.
-        before, after = (3, 7) if self.app.size.height >= 36 else (1, 3)
-        around = range(max(row - before, 0), min(row + after, len(sheet.rows)))
-        excerpt = [[span._replace(action="open_first") for span in sheet.line(n)] for n in around]
+        lines = glimpse(scene, width, 10 if self.app.size.height >= 36 else 4)
+        excerpt = [[span._replace(action="open_first") for span in line] for line in lines]
         title = [Span("Where", "heading"), Span(f"  the worst rollout, {scene.id}", "muted")]
         return [rule(title, width), *excerpt, []]
 

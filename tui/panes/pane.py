@@ -1,5 +1,6 @@
 """What the screens share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,6 +9,7 @@ from textual.message import Message
 from textual.widget import Widget
 
 from rolltape.tui.lane import Job, Lane
+from rolltape.tui.scene import Scene
 from rolltape.tui.session import Session
 
 Keys = list[tuple[str, str]]
@@ -39,6 +41,15 @@ class Pane(Vertical):
 
     def first_focus(self) -> Widget:
         return next(widget for widget in self.query("*") if widget.can_focus and widget.display)
+
+    def read(self, rollout: str, show: Callable[[Scene], None], lane: Lane) -> None:
+        """Shows a scene that is at hand at once, so that the screen is painted once."""
+        session = self.session
+        if scene := session.kept.get(rollout):
+            lane.stop()
+            show(scene)
+        else:
+            lane.start("Reading", lambda job: session.scene(rollout), show)
 
     def refresh_session(self, session: Session) -> None:
         """A live trace has grown."""

@@ -1,6 +1,8 @@
 """Every rollout, worst first, above a preview of the one under the cursor."""
 
+import time
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import pyarrow as pa
@@ -14,13 +16,15 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.tui.lane import Job, Lane
 from rolltape.tui.page import Line, Page, Span, paragraph
 from rolltape.tui.panes.pane import Jump, Keys, Pane
+from rolltape.tui.scene import Scene
 from rolltape.tui.selection import Selection, columns_of, listed
 from rolltape.tui.session import Session
+from rolltape.tui.sheet import glimpse
 from rolltape.tui.table import Table
-from rolltape.tui.token_text import TokenText
 
 # Shown first, while a long list is still being sorted.
 _FIRST_ROWS = 500
+_PAINT_SECONDS = 0.04
 _PROMPTS = {
     "text": "Text in the prompt or completion",
     "condition": "A DuckDB condition, such as  tokens > 100 AND reward = 0",
@@ -50,16 +54,16 @@ class RolloutsPane(Pane):
         super().__init__(session, running)
         self.selection = Selection("severity", True) if session.comparison else Selection("row", session.live)
         self.table = Table("list")
-        self.preview = TokenText("preview", can_focus=False)
+        self._preview = Page(self._draw_preview, "preview")
         self._status = Page(self._draw_status, "list-status")
         self._input = Input(id="filter", compact=True)
-        self._previews = Lane(self, running)
-        self._previewed: tuple[str, Session] | None = None
+        self._previews, self._ahead = Lane(self, running), Lane(self, running)
+        self._previewed: Scene | None = None
         self._asking = "text"
         self._error = ""
 
     def compose(self) -> ComposeResult:
-        yield from (self._status, self._input, self.table, self.preview)
+        yield from (self._status, self._input, self.table, self._preview)
 
     def on_mount(self) -> None:
         self._input.display = False
@@ -83,26 +87,34 @@ class RolloutsPane(Pane):
         if rollout != self.picked:
             if not self.picked or (place := self.table.data["id"].index(rollout).as_py()) < 0:
                 return ""
-            self.table.action_go(place)
+            self.table.go(place)
         return f"{self.table.cursor + 1:,} of {len(self.table.data):,}"
 
     def neighbour(self, rollout: str, direction: int) -> str | None:
         if self.point_at(rollout):
-            self.table.action_move(direction)
+            self.table.action_climb(direction)
         return None if self.picked == rollout else self.picked
 
     def first_focus(self) -> Widget:
         return self._input if self._input.display else self.table
 
     def on_show(self) -> None:
-        self.table.action_move(0)
+        self.table.action_climb(0)
         self.on_table_moved()
 
     def on_table_moved(self) -> None:
         rollout, session = self.picked, self.session
-        if self.display and rollout and self._previewed != (rollout, session):
-            self._previewed = (rollout, session)
-            self._previews.start("Reading", lambda job: session.scene(rollout), self.preview.show)
+        if self.display and rollout:
+            self.read(rollout, self._show_preview, self._previews)
+        near = self.table.data.slice(max(self.table.cursor - 1, 0), 3)["id"].to_pylist() if rollout else []
+        self._ahead.start("", partial(_read_ahead, session, near), lambda _: None, lambda _: None)
+
+    def _show_preview(self, scene: Scene) -> None:
+        self._previewed = scene
+        self._preview.redraw()
+
+    def _draw_preview(self, width: int) -> list[Line]:
+        return glimpse(self._previewed, width, self._preview.size.height) if self._previewed else []
 
     def _select(self, selection: Selection, limit: int | None = None, keep_cursor: bool = False) -> None:
         session = self.session
@@ -115,7 +127,7 @@ class RolloutsPane(Pane):
             titles[selection.column] += " ▼" if selection.descending else " ▲"
             place = max(table["id"].index(held["id"]).as_py(), 0) if held else 0
             self.table.show(table, ({"mark": ""} if session.comparison else {}) | titles, place)
-            self.preview.visible = bool(len(table))
+            self._preview.visible = bool(len(table))
             if not keep_cursor:
                 self._close_input()
             self._status.redraw()
@@ -191,3 +203,11 @@ class RolloutsPane(Pane):
 
     def on_table_chosen(self, event: Table.Chosen) -> None:
         self.post_message(Jump(event.row["id"]))
+
+
+def _read_ahead(session: Session, rollouts: list[str], job: Job) -> None:
+    """So that the next key finds its rollout ready. It waits first, since it would slow the painting of this one."""
+    time.sleep(_PAINT_SECONDS)
+    for done, rollout in enumerate(rollouts):
+        job.progress(done, len(rollouts))
+        session.scene(rollout)

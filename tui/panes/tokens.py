@@ -47,14 +47,18 @@ class TokensPane(Pane):
         yield self._head
         yield Container(self.text, self._inspector, id="body")
 
+    def on_mount(self) -> None:
+        # What browser.tcss will leave of the screen. A wrong guess only costs a second layout.
+        self.text.room = self.app.size - ((48, 7) if self.screen.has_class("wide") else (2, 15))
+
     def open(self, jump: Jump, place: str) -> None:
         def show(scene: Scene) -> None:
             self._place = place
             self.text.show(scene, None if jump.position is None else scene.origin + jump.position)
             self.on_token_text_moved()
 
-        self.rollout, session = jump.rollout, self.session
-        self.lane.start("Reading", lambda job: session.scene(jump.rollout), show)
+        self.rollout = jump.rollout
+        self.read(jump.rollout, show, self.lane)
 
     def refresh_session(self, session: Session) -> None:
         super().refresh_session(session)
