@@ -109,9 +109,9 @@ class V1Adapter(Adapter):
             if new.lora_request and recording.active:
                 recording.weights.adapter_loaded(new.lora_request, getattr(new.lora_request, "load_inplace", False))
 
-    def _update(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+    def _update(self, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any) -> Any:
         self._updating = True
-        replies = self._vllm_update(scheduler_output, model_runner_output)
+        replies = self._vllm_update(scheduler_output, model_runner_output, *args, **kwargs)
         self._updating, recording = False, self.recording
         try:
             if recording.flights:

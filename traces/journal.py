@@ -90,7 +90,7 @@ class Steps:
         return _keys(self.ends)
 
     def without(self, keys: Array) -> Self:
-        starts, ends = (rows.filter(~np.isin(_keys(rows), keys)) for rows in (self.starts, self.ends))
+        starts, ends = (_take(rows, np.flatnonzero(~np.isin(_keys(rows), keys))) for rows in (self.starts, self.ends))
         # Tokens whose rollout never started, or is already stored, go too.
         rows = np.flatnonzero(np.isin(self.tokens["keys"], _keys(starts)))
         return type(self)(starts, ends, {name: array.take(rows, axis=0) for name, array in self.tokens.items()})
@@ -150,10 +150,10 @@ def _top_columns(tokens: dict[str, Array], lengths: Array, top_k: Array) -> dict
     return columns
 
 
-def _take(starts: pa.StructArray, rows: Array) -> pa.StructArray:
-    """In slices, since the rows are mostly consecutive, and Arrow would take their prompts token by token."""
+def _take(records: pa.StructArray, rows: Array) -> pa.StructArray:
+    """In slices, since the rows are mostly consecutive, and Arrow would take prompts token by token."""
     slices = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    return pa.concat_arrays([starts.slice(run[0] if len(run) else 0, len(run)) for run in slices])
+    return pa.concat_arrays([records.slice(run[0] if len(run) else 0, len(run)) for run in slices])
 
 
 def _keys(rows: pa.StructArray) -> Array:
