@@ -46,6 +46,7 @@ def describe(config: Any, facts: Facts, tokenizer: Any) -> Engine:
         runner=facts.runner,
         tokenizer_digest=tokenizer_digest(tokenizer.get_vocab()) if hasattr(tokenizer, "get_vocab") else None,
         weights_digest=facts.weights_digest,
+        part_digests=facts.part_digests,
         packages=_package_versions(),
         arguments=arguments,
         config=scrub(resolved),

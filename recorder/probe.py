@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from rolltape.recorder.digests import embedding_digest, part_digests
 from rolltape.recorder.hooks import observe
-from rolltape.traces.identity import WEIGHT_ROWS, weights_digest
 
 # Per tensor. A bf16 RL step changes about one weight in a hundred, so a handful would miss it.
 _SAMPLED_WEIGHTS = 512
@@ -32,6 +32,7 @@ class Facts:
     loads: int = 0
     label: str | None = None
     weights_digest: str | None = None
+    part_digests: str | None = None
     runner: str | None = None
     device: str | None = None
     attention_backend: str | None = None
@@ -54,6 +55,7 @@ def probe(worker: Any, known_fingerprint: int | None = None) -> Facts:
             model.rolltape_loads,
             label,
             weights_digest=_embedding_digest(model),
+            part_digests=_part_digests(model),
             runner=runner_generation(runner),
             device=_device_name(runner.device),
             attention_backend=_attention_backend(model),
@@ -114,8 +116,16 @@ def _fingerprint(model: Any, config: Any) -> int:
 def _embedding_digest(model: Any) -> str | None:
     for module in model.modules():
         if type(module).__name__ == "VocabParallelEmbedding" and hasattr(module, "weight"):
-            return weights_digest(module.weight.data[:WEIGHT_ROWS].float().cpu().numpy())
+            return embedding_digest(module)
     return None
+
+
+def _part_digests(model: Any) -> str | None:
+    try:
+        return part_digests(model)
+    except (AttributeError, RuntimeError, TypeError):
+        # A layer of an unknown make must not end the tracking of updates.
+        return None
 
 
 def _device_name(device: Any) -> str:

@@ -36,6 +36,10 @@ def checkpoints_of(
     return found
 
 
+def is_adapter(checkpoint: str | None) -> bool:
+    return checkpoint is not None and (Path(checkpoint) / "adapter_config.json").is_file()
+
+
 def locate(location: str) -> str | None:
     """An absolute path, or what may be a name on the hub; None for a path that does not exist."""
     path = Path(location).expanduser()

@@ -57,6 +57,10 @@ class Job:
     def arguments(self) -> dict[str, Any]:
         return self.carried | self.settings
 
+    @property
+    def updates(self) -> dict[int, dict[str, Any]]:
+        return updates_in(self.events)
+
     def rollouts(self) -> Iterator[Rollout]:
         """Streams the rollouts in stored order. Each call starts again."""
         trace = Trace(self.source, self.salvage)
@@ -82,6 +86,11 @@ class Job:
         values["recorded"] = Engine.from_json(values["recorded"])
         values["events"] = [Event(**event) for event in values["events"]]
         return cls(**values)
+
+
+def updates_in(events: list[Event]) -> dict[int, dict[str, Any]]:
+    """The details of each weight update, by the version that it began."""
+    return {event.weight_version: event.details for event in events if event.kind == "weights"}
 
 
 def _as_replayed(rollout: Rollout, is_primer: bool) -> Rollout:

@@ -2,13 +2,15 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rolltape.replayer.arguments import carry_over, without_model
 from rolltape.replayer.checkpoints import checkpoints_of, locate
 from rolltape.replayer.environments.spec import Server, is_reference, parse
-from rolltape.replayer.job import Backend, Job
+from rolltape.replayer.identity import DUMMY_START
+from rolltape.replayer.job import Backend, Job, updates_in
 from rolltape.replayer.options import Options
 from rolltape.replayer.selection import Selected
 from rolltape.replayer.stale_cache import Filler, primers_of, stale_fillers
@@ -22,6 +24,7 @@ class Task:
     engine: str | None  # the SPEC
     withheld: list[str]  # recorded arguments that only the user may pass again
     fillers: dict[str, set[Filler]]
+    scored_cold: set[str]  # rollouts that read a stale prefix cache, which only decoding repeats
 
     def only(self, ids: list[str]) -> "Task":
         primers = [primer.id for primer in primers_of(ids, self.fillers)]
@@ -35,8 +38,7 @@ def plan(trace: Trace, selected: dict[str, Selected], output: Path, options: Opt
             by_source[rollout.source].append(name)
     tasks: dict[str, Task] = {}
     for source, ids in by_source.items():
-        versions = {version for name in ids for version in selected[name].versions}
-        task = _task(trace, source, ids, versions, output, options)
+        task = _task(trace, source, {name: selected[name] for name in ids}, output, options)
         merged = tasks.setdefault(_engine_key(task.job), task)
         if merged is not task:
             merged.job.ids.extend(ids)
@@ -46,12 +48,13 @@ def plan(trace: Trace, selected: dict[str, Selected], output: Path, options: Opt
 
 def _engine_key(job: Job) -> str:
     """Equal for writers that one engine can replay together. Weight versions count per writer."""
-    timeline = job.writers if any(event.kind == "weights" for event in job.events) else None
-    digests = [job.recorded.weights_digest, job.recorded.tokenizer_digest]
+    timeline = job.writers if job.updates else None
+    digests = [job.recorded.weights_digest, job.recorded.part_digests, job.recorded.tokenizer_digest]
     return json.dumps([job.model, job.carried, job.weights, digests, timeline], sort_keys=True)
 
 
-def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], output: Path, options: Options) -> Task:
+def _task(trace: Trace, source: Source, selected: dict[str, Selected], output: Path, options: Options) -> Task:
+    ids = list(selected)
     spec = parse(options.engine)
     backend: Backend = "reference" if is_reference(spec) else "vllm_backend"
     settings = dict(options.settings)
@@ -63,9 +66,13 @@ def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], outp
                 "a running server keeps its own settings and weights. Leave out --pin, --weights, --cold."
             )
         backend, carried, withheld = "http_backend", {}, []
-    fillers = stale_fillers(trace, source) if backend == "vllm_backend" and not options.cold else {}
-    versions = versions.union(*(primer.versions for primer in primers_of(ids, fillers)))
+    stale = {} if options.cold else stale_fillers(trace, source)
+    fillers = stale if backend == "vllm_backend" and options.mode != "score" else {}
+    versions = {version for rollout in selected.values() for version in rollout.versions}
+    versions.update(*(primer.versions for primer in primers_of(ids, fillers)))
     weights = _weights(source, versions, options, named)
+    if not options.other_weights and 0 not in weights:
+        _check_first_adapters(source, selected.values())
     model = named or source.engine.model or next(iter(weights.values()), None)
     if not model:
         raise RolltapeError(f"{trace.location} does not say which model it is of. Name it with --model.")
@@ -89,12 +96,12 @@ def _task(trace: Trace, source: Source, ids: list[str], versions: set[int], outp
         server=spec.url if isinstance(spec, Server) else None,
     )
     withheld = [name for name in withheld if name.split(".")[0] not in settings]
-    return Task(job, options.engine and str(spec), withheld, fillers).only(ids)
+    return Task(job, options.engine and str(spec), withheld, fillers, stale.keys() - fillers.keys()).only(ids)
 
 
 def _weights(source: Source, used: set[int], options: Options, named_model: str | None) -> dict[int, str]:
     """Stops where a rollout would meet other weights than it was sampled under: that would read as a divergence."""
-    updates = {event.weight_version: event.details for event in source.events if event.kind == "weights"}
+    updates = updates_in(source.events)
     weights = checkpoints_of(options.weights, sorted({0, *used, *updates}), source.events)
     # Loading the same weights again starts a version too.
     at_start = {0}
@@ -105,11 +112,13 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
             at_start.add(version)
     if options.other_weights:
         return weights
-    if source.engine.arguments.get("load_format") == "dummy" and (0 in used or not used):
-        raise RolltapeError(
-            "the engine started from dummy weights, and rollouts of weight version 0 were sampled under those. "
-            "Leave them out with --where 'weight_version > 0'."
-        )
+    # With a digest, the back end can tell whether real weights had been loaded in time.
+    if (
+        source.engine.arguments.get("load_format") == "dummy"
+        and not source.engine.weights_digest
+        and 0 in (used or {0})
+    ):
+        raise RolltapeError(DUMMY_START)
     # One version alone is the model's, if the user says so or the trace knows of no other.
     covered = used if len(used) == 1 and not options.weights and (named_model or not updates) else at_start
     if missing := sorted(used - covered - weights.keys()):
@@ -119,3 +128,14 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
             "Give them with --weights 'checkpoints/{version}', or select one version with --weight-version."
         )
     return weights
+
+
+def _check_first_adapters(source: Source, rollouts: Iterable[Selected]) -> None:
+    """Version 0 takes each adapter from where it was recorded, unless the trainer went on to save others there."""
+    overwritten = {(details.get("lora") or {}).get("path") for details in updates_in(source.events).values()} - {None}
+    for rollout in rollouts:
+        if rollout.adapter in overwritten and 0 in rollout.versions:
+            raise RolltapeError(
+                f"the LoRA adapter at {rollout.adapter} was overwritten after weight version 0. "
+                "Name that version's adapter with --weights 0=PATH."
+            )

@@ -1,5 +1,6 @@
 """Picks the rollouts to replay, keeping a few numbers about each and none of its tokens."""
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Selected(NamedTuple):
     tokens: int
     versions: tuple[int, ...]
     unreplayable: str | None
+    adapter: str | None = None  # its path
 
 
 def select(trace: Trace, options: Options) -> dict[str, Selected]:
@@ -41,11 +43,13 @@ def select(trace: Trace, options: Options) -> dict[str, Selected]:
 def _listed(trace: Trace) -> Iterator[tuple[str, Selected]]:
     for chunk in trace.chunks:
         batch = trace.read(chunk)
-        columns = [batch[name].to_pylist() for name in ("id", "group", "versions", "unreplayable")]
+        columns = [batch[name].to_pylist() for name in ("id", "group", "versions", "unreplayable", "lora")]
+        adapters = {lora: json.loads(lora).get("path") for lora in set(columns[-1]) if lora}
         counts = [lengths_of(batch[name]).tolist() for name in ("token_ids", "prompt_token_ids")]
-        for name, group, versions, why, tokens, prompt in zip(*columns, *counts, strict=True):
+        for name, group, versions, why, lora, tokens, prompt in zip(*columns, *counts, strict=True):
             why = why or (not tokens and "they have no generated token") or (not prompt and "they have no prompt")
-            yield name, Selected(chunk.source, group or name, tokens, tuple(versions or ()), why or None)
+            facts = group or name, tokens, tuple(versions or ()), why or None, adapters.get(lora)
+            yield name, Selected(chunk.source, *facts)
 
 
 def _matching(trace: Trace, condition: str) -> set[str]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rolltape.replayer.job import updates_in
 from rolltape.traces.columns import Array
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
@@ -32,7 +33,7 @@ class _Prefix(NamedTuple):
 
 def stale_fillers(trace: Trace, source: Source) -> dict[str, set[Filler]]:
     """For each rollout, those that computed its cached prefix under an earlier weight version."""
-    updates = (event.details for event in source.events if event.kind == "weights")
+    updates = updates_in(source.events).values()
     if not any(details.get("prefix_cache_kept") and details.get("changed") is not False for details in updates):
         return {}
     prefixes = sorted(_prefixes(trace, source), key=lambda prefix: (prefix.time, len(prefix.read)))

@@ -24,6 +24,8 @@ class Engine:
     arguments: dict[str, Any] = field(default_factory=dict)
     # Everything as resolved, under dotted names such as "cache_config.enable_prefix_caching".
     config: dict[str, Any] = field(default_factory=dict)
+    # `weights_digest` is of the embedding. These are of other parts: compare them with `identity.same_parts`.
+    part_digests: str | None = None
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:

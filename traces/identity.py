@@ -22,5 +22,15 @@ def weights_digest(rows: Array) -> str:
     return _digest(((bits + to_nearest_even) >> 16).astype("<u2").tobytes())
 
 
+def join_parts(digests: dict[str, str]) -> str | None:
+    return " ".join(f"{name}={digest}" for name, digest in sorted(digests.items())) or None
+
+
+def same_parts(one: str | None, other: str | None) -> dict[str, bool]:
+    """Engines differ in which parts they can read. For each that both could, whether it is the same."""
+    ours, theirs = (dict(part.partition("=")[::2] for part in (joined or "").split()) for joined in (one, other))
+    return {name: digest == theirs[name] for name, digest in ours.items() if name in theirs}
+
+
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]

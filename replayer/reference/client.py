@@ -29,7 +29,7 @@ class Reference(ExitStack):
         self._sketches: dict[tuple[str, bytes, int], Sketch] = {}
 
     def facts(self, settings: ModelSettings) -> dict[str, Any]:
-        """The model's `config`, `generation_config` and `weights_digest`."""
+        """The model's `config` and `generation_config`."""
         if repr(settings) not in self._facts:
             self._facts[repr(settings)] = self._ask(settings, [])
         return self._facts[repr(settings)]

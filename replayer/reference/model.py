@@ -1,15 +1,16 @@
 """Loads the reference model. Runs inside the reference's environment."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from rolltape.recorder.digests import embedding_digest, part_digests
+from rolltape.replayer.checkpoints import is_adapter
 from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.identity import WEIGHT_ROWS, tokenizer_digest, weights_digest
+from rolltape.traces.identity import tokenizer_digest
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _DTYPES = {"float32": torch.float32, "float": torch.float32, "bfloat16": torch.bfloat16}
@@ -54,10 +55,6 @@ def load_model(settings: ModelSettings) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def is_adapter(checkpoint: str | None) -> bool:
-    return checkpoint is not None and (Path(checkpoint) / "adapter_config.json").is_file()
-
-
 def load_config(settings: ModelSettings) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(
@@ -84,10 +81,10 @@ def _override(config: Any, name: str, value: Any) -> None:
         raise RolltapeError(f"the model's configuration has no `{name}`. Take it out of hf_overrides.")
 
 
-def model_digest(model: Any, held_as: str | None = None) -> str:
-    """The digest that an engine reports which holds these weights in the dtype `held_as`."""
-    rows = model.get_input_embeddings().weight[:WEIGHT_ROWS]
-    return weights_digest((rows.half() if held_as == "float16" else rows).float().cpu().numpy())
+def model_digests(model: Any, through_float16: bool = False) -> tuple[str, str | None]:
+    """Of the embedding and of other parts. On a CPU, a quantized checkpoint is loaded into plain layers."""
+    parts = None if getattr(model.config, "quantization_config", None) else part_digests(model, through_float16)
+    return embedding_digest(model.get_input_embeddings(), through_float16), parts
 
 
 def vocabulary_digest(settings: ModelSettings) -> str | None:
@@ -116,6 +113,10 @@ def unscorable(model: Any, token_ids: Array, first: int) -> str | None:
     if learned_positions and len(token_ids) - 1 > getattr(config, "max_position_embeddings", len(token_ids)):
         return "longer than the model's context"
     return None
+
+
+def to_device(model: Any, indices: Array) -> Any:
+    return torch.as_tensor(indices.astype("int64"), device=model.device)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -12,8 +12,8 @@ import psutil
 import torch
 import transformers
 
-from rolltape.replayer.reference.forward import Span, logits_of, to_device
-from rolltape.replayer.reference.model import DEVICE, load_config, load_model, model_digest, unscorable
+from rolltape.replayer.reference.forward import Span, logits_of
+from rolltape.replayer.reference.model import DEVICE, load_config, load_model, to_device, unscorable
 from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.replayer.reference.sketch import BIN_WIDTH, BINS, EXACT
 from rolltape.traces.errors import RolltapeError
@@ -49,7 +49,6 @@ class Probe:
         return {
             "config": self._model.config.get_text_config().to_dict(),
             "generation_config": generation,
-            "weights_digest": model_digest(self._model),
         }
 
 

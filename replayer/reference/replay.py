@@ -1,25 +1,22 @@
 """Replays a job on the reference, one checkpoint at a time. Runs inside the reference's environment."""
 
-import time
-from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from rolltape.recorder.plain import dotted, plain
+from rolltape.replayer import identity
+from rolltape.replayer.checkpoints import is_adapter
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.reference.forward import WINDOW
 from rolltape.replayer.reference.model import (
     DEVICE,
     dtype_name,
-    is_adapter,
     load_model,
-    model_digest,
+    model_digests,
     unscorable,
     vocabulary_digest,
 )
@@ -27,36 +24,27 @@ from rolltape.replayer.reference.pieces import Piece, batches_of, pieces_of
 from rolltape.replayer.reference.scoring import score
 from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.replayer.reference.sketch import NEUTRAL, temperature_of
-from rolltape.traces.columns import Array
+from rolltape.replayer.results import Results
 from rolltape.traces.engine import Engine
-from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
-from rolltape.traces.writer import TraceWriter
 
-_FLUSH_SECONDS = 3
 _BATCH_WINDOWS = 8
 
 
 def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
     tokenizer = vocabulary_digest(settings)
-    if job.check_identity and tokenizer and job.recorded.tokenizer_digest not in (None, tokenizer):
-        raise RolltapeError(
-            f"the tokenizer of {settings.tokenizer or settings.model} is not the one that was recorded, "
-            "so the ids would mean other text. "
-            "Name the recorded one with --set tokenizer=NAME, or pass --other-weights."
-        )
+    identity.check_tokenizer(job, settings.tokenizer or settings.model, tokenizer)
     with ExitStack() as stack:
         results = None
         for checkpoint, by_version in _plan(job, reporter).items():
             model = load_model(replace(settings, checkpoint=checkpoint))
-            if job.check_identity:
-                _check_weights(job, model, checkpoint or settings.model, list(by_version))
+            _check_weights(job, model, checkpoint or settings.model, list(by_version))
             ids = [name for names in by_version.values() for name in names]
             part = _Part(replace(job, ids=ids), model, checkpoint, reporter)
             if results is None:
                 engine = _describe(model, settings, tokenizer)
-                results = _Results(stack.enter_context(TraceWriter(Path(job.output), engine)))
+                results = stack.enter_context(Results(job.output, engine))
                 reporter.ready()
             part.run(results)
             # Freed before the next checkpoint is loaded.
@@ -77,17 +65,11 @@ def _plan(job: Job, reporter: Reporter) -> dict[str | None, dict[int, list[str]]
 
 
 def _check_weights(job: Job, model: Any, name: str, versions: list[int]) -> None:
-    # float16 has lost bits that the other dtypes keep.
-    if dtype_name(model.dtype) == "float16" and job.recorded.dtype != "float16":
-        return
-    recorded = {0: job.recorded.weights_digest}
-    recorded |= {e.weight_version: e.details.get("weights_digest") for e in job.events if e.kind == "weights"}
+    # Wider weights can be rounded as a float16 engine held them, but not the other way round.
+    in_float16 = "float16" in (job.recorded.dtype, dtype_name(model.dtype))
+    digests = model_digests(model, in_float16)
     for version in versions:
-        if recorded.get(version) not in (None, model_digest(model, job.recorded.dtype)):
-            raise RolltapeError(
-                f"{name} does not hold the weights that were recorded as version {version}. "
-                "Give that version's checkpoint with --weights, or pass --other-weights."
-            )
+        identity.check_weights(job, version, name, in_float16, *digests)
 
 
 def _checkpoint(job: Job, piece: Piece) -> str | None:
@@ -101,6 +83,7 @@ def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Eng
         "head_dtype": dtype_name(model.get_output_embeddings().weight.dtype),
         "hf_config": model.config.to_dict(),
     }
+    embedding, parts = model_digests(model)
     return Engine(
         name="transformers",
         version=transformers.__version__,
@@ -109,34 +92,12 @@ def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Eng
         dtype=dtype_name(model.dtype),
         device=DEVICE,
         tokenizer_digest=tokenizer,
-        weights_digest=model_digest(model),
+        weights_digest=embedding,
+        part_digests=parts,
         packages={"torch": str(torch.__version__), "transformers": transformers.__version__},
         arguments=scrub(arguments),
         config=scrub(dotted(plain({"model_config": model_config}))),
     )
-
-
-class _Results:
-    """Writes a rollout once all its pieces are scored."""
-
-    def __init__(self, writer: TraceWriter) -> None:
-        self._writer = writer
-        self._waiting = defaultdict[str, dict[int, dict[str, Array]]](dict)
-        self._flushed = time.monotonic()
-
-    def add(self, piece: Piece, fields: dict[str, Array]) -> None:
-        rollout, parts = piece.rollout, self._waiting[piece.rollout.id]
-        parts[piece.start] = fields
-        if sum(len(part["logprobs"]) for part in parts.values()) == len(rollout.token_ids):
-            joined: dict[str, Any] = dict.fromkeys(["unknown", "picked_ids", "preempted_at", "top_ids", "top_logprobs"])
-            joined |= {name: np.concatenate([parts[start][name] for start in sorted(parts)]) for name in fields}
-            self._writer.add(replace(rollout, **joined, cached_tokens=0))
-            del self._waiting[rollout.id]
-
-    def flush_if_due(self) -> None:
-        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
-            self._writer.flush()
-            self._flushed = time.monotonic()
 
 
 class _Part:
@@ -145,7 +106,7 @@ class _Part:
     def __init__(self, job: Job, model: Any, checkpoint: str | None, reporter: Reporter) -> None:
         self.job, self.model, self.checkpoint, self.reporter = job, model, checkpoint, reporter
 
-    def run(self, results: _Results) -> None:
+    def run(self, results: Results) -> None:
         pieces = (piece for rollout in self.job.rollouts() for piece in pieces_of(rollout) if self._takes(piece))
         for batch in batches_of(pieces, _BATCH_WINDOWS * WINDOW[DEVICE]):
             top_k = max(map(self._top_k, (piece.rollout for piece in batch)))
@@ -154,7 +115,8 @@ class _Part:
             for piece, fields in zip(batch, scored, strict=True):
                 top = {name: fields.pop(name) for name in ("top_ids", "top_logprobs") if top_k}
                 kept = self._top_k(piece.rollout)
-                results.add(piece, fields | {name: values[:, :kept] for name, values in top.items() if kept})
+                fields |= {name: values[:, :kept] for name, values in top.items() if kept}
+                results.add_scores(piece.rollout, piece.start, fields, cached_tokens=0)
                 if piece.start == 0:
                     self._report_omissions(piece.rollout)
             results.flush_if_due()

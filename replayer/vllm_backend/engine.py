@@ -10,6 +10,7 @@ from rolltape.recorder import plugin
 from rolltape.recorder.arguments import publish
 from rolltape.recorder.describe import logprobs_mode
 from rolltape.recorder.probe import Facts, probe
+from rolltape.replayer import identity
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.vllm_backend import weights
 from rolltape.replayer.vllm_backend.arguments import fit_arguments, set_variables, take_head_dtype
@@ -70,22 +71,11 @@ class LiveEngine:
         return self._adapters[name]
 
     def check_weights(self) -> None:
-        expected, recorded = self._timeline.weights_digest(self.version), self._job.recorded
-        # float16 rounds a checkpoint in its own way.
-        comparable = (recorded.dtype == "float16") == (str(self.config.model_config.dtype) == "torch.float16")
-        if self._job.check_identity and expected and comparable and self.facts().weights_digest not in (None, expected):
-            raise RolltapeError(
-                f"{self._timeline.checkpoint(self.version)} does not hold the weights that were recorded as version "
-                f"{self.version}. Name that version's checkpoint with --weights, or pass --other-weights to go on."
-            )
-
-    def check_tokenizer(self) -> None:
-        expected = self._job.check_identity and self._job.recorded.tokenizer_digest
-        if expected and self.tokenizer and tokenizer_digest(self.tokenizer.get_vocab()) != expected:
-            raise RolltapeError(
-                f"the tokenizer of {self.config.model_config.tokenizer} is not the one that was recorded, so token ids "
-                "mean other text. Name the right one with --set tokenizer=PATH."
-            )
+        facts, in_float16 = self.facts(), str(self.config.model_config.dtype) == "torch.float16"
+        checkpoint = self._timeline.checkpoint(self.version)
+        identity.check_weights(
+            self._job, self.version, checkpoint, in_float16, facts.weights_digest, facts.part_digests
+        )
 
 
 def start_engine(job: Job, timeline: Timeline, reporter: Reporter) -> LiveEngine:
@@ -107,7 +97,9 @@ def start_engine(job: Job, timeline: Timeline, reporter: Reporter) -> LiveEngine
     publish(engine.config, fitted | {"model": job.model})
     if float32_head and not weights.has_float32_head():
         engine.on_workers(weights.use_float32_head)
-    engine.check_tokenizer()
+    if engine.tokenizer:
+        name = engine.config.model_config.tokenizer
+        identity.check_tokenizer(job, name, tokenizer_digest(engine.tokenizer.get_vocab()))
     engine.check_weights()
     if lost.get("logprobs_mode") == logprobs_mode(engine.config, "V0" if engine.is_v0 else None):
         del lost["logprobs_mode"]

@@ -4,9 +4,9 @@ from bisect import bisect
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
 from rolltape.recorder.settings import MAX_TOP_K
+from rolltape.replayer.checkpoints import is_adapter
 from rolltape.replayer.job import Job
 from rolltape.traces.rollout import Rollout
 
@@ -18,7 +18,7 @@ _SORTED_TOGETHER = 2048
 class Timeline:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._updates = {event.weight_version: event.details for event in job.events if event.kind == "weights"}
+        self._updates = job.updates
         self._reset_times = sorted(event.time for event in job.events if event.details.get("succeeded"))
         self._unread = Counter[int]()
         versions: set[int] = set()
@@ -47,11 +47,7 @@ class Timeline:
 
     def adapter(self, version: int) -> str | None:
         location = self._job.weights.get(version)
-        return location if location and (Path(location) / "adapter_config.json").is_file() else None
-
-    def weights_digest(self, version: int) -> str | None:
-        latest = max((updated for updated in self._updates if updated <= version), default=None)
-        return self._job.recorded.weights_digest if latest is None else self._updates[latest].get("weights_digest")
+        return location if is_adapter(location) else None
 
     def keeps_prefix_cache(self, old: int, new: int) -> bool:
         """As the trainer did, even if its engine had no cache to keep. A dump has no events, and counts as clearing."""

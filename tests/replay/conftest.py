@@ -1,6 +1,23 @@
 import pytest
 
+from rolltape.traces.reader import Trace
+from tests.engines import V0, record
 from tests.replay.toy_server import serving, toy_trace
+from tests.tiny import write_model
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def recording(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("recording")
+    # V0 applies min_p after top-p and V1 before it, which no setting changes.
+    # The CPU build of 0.18.1 dies on a grammar.
+    record(folder, V0, "offline", model=tiny_model, without=["truncated", "grammar"])
+    return Trace((folder / "trace").rename(folder / "baseline"))
 
 
 @pytest.fixture

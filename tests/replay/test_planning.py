@@ -167,3 +167,6 @@ def test_what_filled_a_stale_cache_runs_again_as_a_primer(tmp_path):
     }
     for options in ({}, {"ids": ["r5"]}, {"ids": ["r3"], "cold": True}):
         assert jobs(trace, weights=weights, **options)[0].primers == []
+    scoring = Options(mode="score", ids=["r3"], weights=weights)
+    [task] = plan(trace, select(trace, scoring), "out", scoring)
+    assert (task.job.primers, task.scored_cold) == ([], {"r2", "r3"})

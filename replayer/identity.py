@@ -1,0 +1,43 @@
+"""Stops a replay on other weights or another tokenizer than were recorded, which would read as a divergence."""
+
+from rolltape.replayer.job import Job
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.identity import same_parts
+
+DUMMY_START = (
+    "the engine started from dummy weights, and rollouts of weight version 0 were sampled under those. "
+    "Leave them out with --where 'weight_version > 0'."
+)
+
+
+def check_tokenizer(job: Job, name: str, digest: str | None) -> None:
+    if job.check_identity and digest and job.recorded.tokenizer_digest not in (None, digest):
+        raise RolltapeError(
+            f"the tokenizer of {name} is not the one that was recorded, so token ids would mean other text. "
+            "Name the recorded one with --set tokenizer=PATH, or pass --other-weights to go on."
+        )
+
+
+def check_weights(
+    job: Job, version: int, checkpoint: str, in_float16: bool, embedding: str | None, parts: str | None
+) -> None:
+    """`embedding` and `parts` are the digests of the weights at hand. Whatever either side lacks is passed over."""
+    if not job.check_identity:
+        return
+    known = {0: vars(job.recorded)} | job.updates
+    recorded = known[max(updated for updated in known if updated <= max(version, 0))]
+    same = {}
+    # float16 rounds a checkpoint in its own way.
+    if in_float16 == (job.recorded.dtype == "float16"):
+        same = same_parts(parts, recorded.get("part_digests"))
+        if embedding and recorded.get("weights_digest"):
+            same["embedding"] = embedding == recorded["weights_digest"]
+    differing = sorted(name.partition(":")[0] for name in same if not same[name])
+    # Trainers that start from dummy weights mostly load real ones before the first rollout.
+    if version == 0 and job.recorded.arguments.get("load_format") == "dummy" and (differing or not same):
+        raise RolltapeError(f"{DUMMY_START} If it had loaded a checkpoint by then, name that with --weights 0=PATH.")
+    if differing:
+        raise RolltapeError(
+            f"{checkpoint} does not hold the weights that were recorded as version {version}: they differ in "
+            f"{', '.join(differing)}. Name that version's checkpoint with --weights, or pass --other-weights to go on."
+        )

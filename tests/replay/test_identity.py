@@ -1,0 +1,83 @@
+"""A replay stops on other weights or another tokenizer than were recorded, and only then."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rolltape.replayer.driver import replay
+from rolltape.replayer.identity import check_weights
+from rolltape.replayer.job import Job
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.errors import RolltapeError
+from tests.engines import V18
+from tests.support import write_trace
+
+PARTS = "norm=aa o_proj:0-3/4=bb"
+
+
+def check(version=0, embedding="ee", parts=PARTS, in_float16=False, **recorded):
+    engine = Engine(**{"weights_digest": "ee", "part_digests": PARTS} | recorded)
+    events = [Event(0, "weights", 2, {"weights_digest": "ee", "part_digests": "norm=aa o_proj:0-3/4=cc"})]
+    job = Job("reference", "source", [], "output", "model", recorded=engine, events=events)
+    check_weights(job, version, "ckpt", in_float16, embedding, parts)
+
+
+def test_each_version_is_held_against_its_own_digests():
+    check(version=1)
+    check(version=3, parts="norm=aa o_proj:0-3/4=cc")
+    with pytest.raises(RolltapeError, match=r"recorded as version 2: they differ in o_proj\."):
+        check(version=2)
+
+
+@pytest.mark.parametrize(
+    "unlike",
+    [
+        {"part_digests": None, "parts": "norm=zz"},  # a trace from before these digests
+        {"parts": "norm=aa"},  # quantized linear layers
+        {"parts": "o_proj:0-1/2=zz"},  # the first stage of a pipeline
+    ],
+)
+def test_what_only_one_side_could_read_is_passed_over(unlike):
+    check(**unlike)
+    with pytest.raises(RolltapeError, match=r"differ in embedding\."):
+        check(embedding="zz", **unlike)
+
+
+def test_a_dummy_start_stops_a_replay_unless_real_weights_were_loaded_in_time():
+    dummy = {"arguments": {"load_format": "dummy"}}
+    check(**dummy)
+    check(embedding="zz", in_float16=True)
+    for unproven in ({"embedding": "zz"}, {"in_float16": True}):
+        with pytest.raises(RolltapeError, match="dummy weights"):
+            check(**dummy, **unproven)
+
+
+def trained(model, folder, tensor):
+    """A copy in which one weight in a hundred of one tensor has moved by a step of bfloat16."""
+    file = Path(shutil.copytree(model, folder), "model.safetensors")
+    data = bytearray(file.read_bytes())
+    size = int.from_bytes(data[:8], "little")
+    start, end = json.loads(data[8 : 8 + size])[tensor]["data_offsets"]
+    np.frombuffer(data, "<u4", (end - start) // 4, 8 + size + start)[::101] += 2**16
+    file.write_bytes(data)
+    return folder
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("engine", "part"), [(V18, "self_attn.v_proj"), ("transformers", "mlp.down_proj")])
+def test_a_checkpoint_that_differs_in_one_late_linear_layer_is_refused(recording, engine, part, tmp_path):
+    other = trained(recording.engine.model, tmp_path / "other", f"model.layers.1.{part}.weight")
+    # No other part is named, though this engine holds its weights otherwise than the recorded one.
+    with pytest.raises(RolltapeError, match=rf"version 0: they differ in {part.partition('.')[2]}\."):
+        replay(recording, tmp_path / "out", engine=engine, model=other, settings={"dtype": "bfloat16"})
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.engine
+def test_another_tokenizer_is_refused(recording, tmp_path):
+    baseline = write_trace(tmp_path / "a", recording.rollouts(), **vars(recording.engine) | {"tokenizer_digest": "zz"})
+    with pytest.raises(RolltapeError, match=r"tokenizer of .* is not the one that was recorded"):
+        replay(baseline, tmp_path / "out", engine="transformers")
