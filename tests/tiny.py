@@ -42,8 +42,9 @@ def write_model(folder, seed=0, vocabulary=49152):
 
 def write_adapter(folder, seed):
     name = "base_model.model.model.layers.0.self_attn.o_proj"
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["o_proj"], "bias": "none"}
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["o_proj", "lm_head"], "bias": "none"}
     shapes = {f"{name}.lora_A": (8, HIDDEN), f"{name}.lora_B": (HIDDEN, 8)}
+    shapes |= {"base_model.model.lm_head.lora_A": (8, HIDDEN), "base_model.model.lm_head.lora_B": (49152, 8)}
     return _write(folder, "adapter_config.json", config, "adapter_model.safetensors", shapes, seed)
 
 

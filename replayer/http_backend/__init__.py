@@ -1,21 +1,17 @@
 """Replays on a running vLLM server, through its OpenAI-compatible API."""
 
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from rolltape.replayer.http_backend.client import Client, Refused, Settings
 from rolltape.replayer.http_backend.completions import regenerate
 from rolltape.replayer.http_backend.scoring import score
 from rolltape.replayer.http_backend.server import describe
 from rolltape.replayer.job import Job, Reporter
+from rolltape.replayer.results import FLUSH_SECONDS, Results
 from rolltape.traces.rollout import Rollout
-from rolltape.traces.writer import TraceWriter
-
-_FLUSH_SECONDS = 1
 
 
 def run(job: Job, reporter: Reporter) -> None:
@@ -24,18 +20,15 @@ def run(job: Job, reporter: Reporter) -> None:
     server = describe(client, job.model)
     reporter.ready()
     replay = partial(regenerate if job.mode == "free" else score, server, top_k=job.top_k, reporter=reporter)
-    flushed = time.monotonic()
-    with TraceWriter(Path(job.output), server.engine) as writer:
+    with Results(job.output, server.engine) as results:
         for finished in _concurrently(replay, job.rollouts(), client.settings.concurrency):
             for recorded, future in finished:
                 try:
-                    writer.add(future.result())
+                    results.add(future.result())
                 except Refused as refusal:
                     reporter.skip(recorded.id, str(refusal))
                 reporter.progress(len(recorded.token_ids))
-            if time.monotonic() - flushed > _FLUSH_SECONDS:
-                writer.flush()
-                flushed = time.monotonic()
+            results.flush_if_due()
 
 
 def _concurrently(
@@ -45,4 +38,4 @@ def _concurrently(
     with ThreadPoolExecutor(limit) as pool:
         running: dict[Future[Rollout], Rollout] = {}
         while running := running | {pool.submit(replay, one): one for one in islice(rollouts, limit - len(running))}:
-            yield [(running.pop(one), one) for one in wait(running, _FLUSH_SECONDS, FIRST_COMPLETED).done]
+            yield [(running.pop(one), one) for one in wait(running, FLUSH_SECONDS, FIRST_COMPLETED).done]

@@ -10,6 +10,7 @@ import numpy as np
 from rolltape.replayer.http_backend.client import Refused
 from rolltape.replayer.http_backend.server import MAX_LOGPROBS, NEUTRAL, Server
 from rolltape.replayer.job import Reporter
+from rolltape.replayer.results import rescored
 from rolltape.traces.rollout import Rollout
 
 # Token id to logprob, at one position.
@@ -44,21 +45,15 @@ def refuse_any(rollout: Rollout, names: Sequence[str]) -> None:
 def replayed(
     rollout: Rollout, logprobs: Sequence[float | None], alternatives: Sequence[Alternatives], width: int
 ) -> Rollout:
-    """The rollout with the server's logprobs, and nothing left of what the recorded engine computed."""
     unknown = np.array([value is None for value in logprobs])
     rows = [sorted(row.items(), key=lambda item: -item[1])[:width] for row in alternatives]
     top = np.array([row + [(-1, -math.inf)] * (width - len(row)) for row in rows])
-    return replace(
+    return rescored(
         rollout,
         logprobs=np.array(logprobs, np.float32),
         unknown=unknown if unknown.any() else None,
         top_ids=top[..., 0] if width else None,
         top_logprobs=top[..., 1] if width else None,
-        ranks=None,
-        picked_ids=None,
-        entropies=None,
-        preempted_at=None,
-        cached_tokens=None,
     )
 
 

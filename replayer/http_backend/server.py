@@ -5,20 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rolltape.replayer.http_backend.client import Client, Refused
+from rolltape.replayer.reference import sketch
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 
 # Every field is sent: the server would fill in the others from the model's generation_config.json.
-NEUTRAL = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
+NEUTRAL = sketch.NEUTRAL | {"temperature": 1}
 # The most alternatives that a server returns, unless it was started with another --max-logprobs.
 MAX_LOGPROBS = 20
 _PROBE_WIDTH = 5

@@ -11,7 +11,7 @@ TICKET = "rolltape"
 STOPPING = ("max_tokens", "min_tokens", "ignore_eos", "stop", "repetition_detection")
 # Code, and a second way of forcing tokens.
 _NEVER_PASSED = ("logits_processors", "trace_decode_token_ids")
-_NOT_SAMPLING = ("n", "best_of", "logprobs", "prompt_logprobs")
+NOT_SAMPLING = ("n", "best_of", "logprobs", "prompt_logprobs")
 
 
 def translate(rollout: Rollout, forced: bool) -> tuple[dict[str, Any], list[str]]:
@@ -34,8 +34,8 @@ def translate(rollout: Rollout, forced: bool) -> tuple[dict[str, Any], list[str]
     if grammar := values.pop("structured_outputs", None) or values.pop("guided_decoding", None):
         name = "structured_outputs" if "structured_outputs" in fields else "guided_decoding"
         values[name] = _grammar(name, grammar, lost)
-    passed = {name for name in fields if name not in _NEVER_PASSED + _NOT_SAMPLING and not name.startswith("_")}
-    lost += [name for name, value in values.items() if value and name not in passed and name not in _NOT_SAMPLING]
+    passed = {name for name in fields if name not in _NEVER_PASSED + NOT_SAMPLING and not name.startswith("_")}
+    lost += [name for name, value in values.items() if value and name not in passed and name not in NOT_SAMPLING]
     return {name: value for name, value in values.items() if name in passed}, lost
 
 

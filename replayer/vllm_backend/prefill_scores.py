@@ -7,11 +7,15 @@ head at every prompt position.
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
+
+import numpy as np
 
 from rolltape.recorder.hooks import observe
-from rolltape.recorder.probe import loaded_model
+from rolltape.recorder.probe import loaded_model, model_runner
 from rolltape.replayer.reference.processing import process, read_scores
 from rolltape.replayer.vllm_backend.forcing import Step
 from rolltape.replayer.vllm_backend.schedulers import reraise, ticket_of
@@ -23,44 +27,71 @@ _BLOCK_ROWS = 256
 
 @dataclass(frozen=True)
 class Request:
-    """Generated positions [start, end) of a rollout, which follow its prompt in one prefill."""
+    """What the sampler would know of a rollout."""
 
     ticket: int
     prompt_ids: Array
     token_ids: Array
-    start: int
-    end: int
     sampling: dict[str, Any]
     stop_ids: list[int]
+    lora_id: int | None
 
 
-Rows = tuple[Request, int, int]  # the first position that a step computes for the request, and how many
+@dataclass(frozen=True)
+class Rows:
+    """A request's `count` hidden states in one step. Those from `skipped` on predict the generated `positions`."""
+
+    request: Request
+    count: int
+    skipped: int
+    positions: range
+    allowed: Array | None  # [positions, vocabulary / 8]; packed bits
 
 
 class PrefillScores:
     def __init__(self, worker: Any, logprobs_mode: str, top_k: int, is_v0: bool) -> None:
         self.by_ticket = defaultdict[int, dict[int, dict[str, Array]]](dict)
         self._mode, self._top_k, self._is_v0 = logprobs_mode, top_k, is_v0
-        self._compute_logits = loaded_model(worker).compute_logits
+        self._runner, model = model_runner(worker), loaded_model(worker)
+        self._compute_logits = model.compute_logits
         # Older releases take the sampling metadata too, and do without it when it is None.
         self._no_metadata = [None] if "sampling_metadata" in inspect.signature(self._compute_logits).parameters else []
-        model = loaded_model(worker)
+        self._lora_head = next((m for m in model.modules() if type(m).__name__ == "LogitsProcessorWithLoRA"), None)
         model.rolltape_scores = self
 
     def score(self, hidden_states: Any, batch: list[Rows]) -> None:
-        row = 0
-        for request, first, count in batch:
-            # The state at the prompt's last position predicts generated position 0.
-            predicted = first - len(request.prompt_ids) + 1
-            end = min(predicted + count, request.end)
-            for start in range(max(predicted, request.start), end, _BLOCK_ROWS):
-                block = hidden_states[row + start - predicted : row + min(start + _BLOCK_ROWS, end) - predicted]
+        first_row = 0
+        for rows in batch:
+            states = hidden_states[first_row + rows.skipped :][: len(rows.positions)]
+            for done in range(0, len(rows.positions), _BLOCK_ROWS):
+                block = slice(done, done + _BLOCK_ROWS)
+                with self._head_for(rows.request.lora_id):
+                    logits = self._compute_logits(states[block], *self._no_metadata)
                 # Every rank takes part in the head, but only some get its result.
-                if (logits := self._compute_logits(block, *self._no_metadata)) is not None:
-                    self.by_ticket[request.ticket][start] = self._read(logits.float(), request, start)
-            row += count
+                if logits is not None:
+                    self.by_ticket[rows.request.ticket][rows.positions[done]] = self._read(logits.float(), rows, block)
+            first_row += rows.count
 
-    def _read(self, logits: Any, request: Request, start: int) -> dict[str, Array]:
+    def _head_for(self, lora_id: int | None) -> AbstractContextManager[Any]:
+        """With LoRA on, the head expects one row for each request of the step, and picks adapters by that."""
+        if (head := self._lora_head) is None:
+            return nullcontext()
+
+        def get_logits(hidden: Any, lm_head: Any, *args: Any, **kwargs: Any) -> Any:
+            logits = head.base_layer._get_logits(hidden, getattr(lm_head, "base_layer", lm_head), *args, **kwargs)
+            if logits is None or lora_id is None:
+                return logits
+            slot = self._runner.lora_manager._adapter_manager.lora_index_to_id.index(lora_id)
+            down, up = head.lora_a_stacked[slot, 0], head.lora_b_stacked[slot, 0, : logits.shape[1]]
+            return logits.add_(hidden.float() @ down.T.float() @ up.T.float())
+
+        return patch.object(head, "_get_logits", get_logits)
+
+    def _read(self, logits: Any, rows: Rows, block: slice) -> dict[str, Array]:
+        request, start = rows.request, rows.positions[block.start]
+        if rows.allowed is not None:
+            allowed = np.unpackbits(rows.allowed[block], axis=1, count=logits.shape[1]).view(bool)
+            logits.masked_fill_(~logits.new_tensor(allowed, dtype=bool), -np.inf)
         if self._mode.startswith("processed"):
             history = request.prompt_ids, request.token_ids
             logits = process(logits, start, *history, request.sampling, request.stop_ids, min_p_last=self._is_v0)
@@ -78,12 +109,12 @@ def score_v1(worker: Any, logprobs_mode: str, top_k: int) -> None:
     observe(step.runner, "sample" if step.is_mr2 else "_get_prompt_logprobs_dict", after=score, on_error=reraise)
 
 
-def score_v0(worker: Any, top_k: int, request_of: Callable[[int], Request]) -> None:
+def score_v0(worker: Any, top_k: int, plan: Callable[[int, int, int], Rows]) -> None:
     scores = PrefillScores(worker, "processed_logprobs", top_k, is_v0=True)
 
     def score(hidden_states: Any, metadata: Any) -> None:
         prefills = [group for group in metadata.seq_groups if group.is_prompt]
-        rows = [(request_of(ticket_of(group)), group.seq_len - group.query_len, group.query_len) for group in prefills]
+        rows = [plan(ticket_of(group), group.seq_len - group.query_len, group.query_len) for group in prefills]
         scores.score(hidden_states, rows)
 
     observe(loaded_model(worker), "compute_logits", before=score, on_error=reraise)

@@ -30,6 +30,13 @@ class Scheduler:
         """The requests that have delivered all the tokens that they may."""
         return [request for request in self._scheduler.running if self._delivered(request) >= self._limit(request)]
 
+    def tokens_in_flight(self) -> int:
+        return sum(map(self._delivered, self._scheduler.running))
+
+    def newest(self) -> Any:
+        """The request that was added last."""
+        return next(reversed(self._scheduler.requests.values()))
+
     def _limit(self, request: Any) -> float:
         return self.limits.get(ticket_of(request), float("inf"))
 
@@ -95,6 +102,9 @@ class Scheduler:
 
 class V0Scheduler(Scheduler):
     """V0's sampler runs in this process, so it needs no plan."""
+
+    def newest(self) -> Any:
+        return self._scheduler.waiting[-1]
 
     def _delivered(self, request: Any) -> int:
         return int(request.first_seq.get_output_len())

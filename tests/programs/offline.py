@@ -4,6 +4,7 @@ from common import MODEL, grammar, options, received, save
 from vllm import LLM, SamplingParams
 
 STORY = "The lighthouse keeper wrote in his log every night, and tonight he wrote about the storm. " * 8
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5}
 REQUESTS = {
     "group": ("Name three rivers.", {"n": 3, "logprobs": 0}),
     "no logprobs": ("The capital of France is", {}),
@@ -12,7 +13,7 @@ REQUESTS = {
     "greedy": ("Two plus two is", {"temperature": 0, "logprobs": 0}),
     "stop string": ("1, 2, 3, 4,", {"temperature": 0, "stop": ["7"], "logprobs": 0}),
     "truncated": ("My favourite food is", {"top_p": 0.8, "top_k": 20, "min_p": 0.02, "logprobs": 0}),
-    "penalties": ("la la la la", {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logprobs": 0}),
+    "penalties": ("la la la la", {**PENALTIES, "bad_words": ["the", "la la"], "logprobs": 0}),
     "bias": ("Hello", {"logit_bias": {2: 30.0}, "min_tokens": 4, "logprobs": 0}),
     "grammar": ("The year was ", {**grammar(json={"type": "array", "items": {"type": "integer"}}), "logprobs": 0}),
     "allowed": ("Pick one:", {"allowed_token_ids": [100, 200, 300], "logprobs": 0}),

@@ -76,6 +76,6 @@ def test_scoring_gives_what_decoding_gave(recorded, tmp_path):
     engine, trace, _ = recorded
     scored = replay(trace, tmp_path / "scored", engine=engine, mode="score")
     comparison = compare(trace, scored)
-    grammars = sum("structured_outputs" in rollout.sampling for rollout in trace.rollouts())
-    assert sum(scored.replay["skipped"].values()) == grammars == trace.rollout_count - scored.rollout_count
+    assert comparison.summary.tokens == trace.token_count
+    assert not scored.replay["not_reproduced"]
     assert comparison.metrics["max_abs_diff"] < 1e-3
