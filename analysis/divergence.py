@@ -10,11 +10,12 @@ import numpy as np
 
 from rolltape.analysis.alignment import Aligned
 from rolltape.analysis.deltas import Deltas, edge_jumps
-from rolltape.analysis.ragged import reduce_rows, rows_of
+from rolltape.analysis.ragged import ranges, reduce_rows, rows_of
 from rolltape.traces.columns import Array
 
 # Heights are |delta| over the floor. Only tokens above _MARK are looked at, and each counts for at most _CAP.
 _MARK, _CAP = 0.5, 2.0
+_TALLEST = 1e6  # keeps products finite
 # A limit, and what is added to it each time a rollout doubles in length.
 _SPIKE, _SPIKE_GROWTH = 2.0, 0.2
 _RUN, _RUN_GROWTH = 3.0, 0.4
@@ -40,46 +41,69 @@ class Divergences:
 def find_divergences(aligned: Aligned, deltas: Deltas, floors: Array) -> Divergences:
     """`floors` is each token's height."""
     marks = np.flatnonzero(floors > _MARK)
-    bounds, rows, heights = np.searchsorted(marks, aligned.offsets), rows_of(marks, aligned.offsets), floors[marks]
-    doublings = np.log2(np.maximum(aligned.lengths / _USUAL_LENGTH, 1))
-    spike_limits = (_SPIKE + _SPIKE_GROWTH * doublings)[rows]
-    unexcused = heights - edge_jumps(aligned)[rows] / deltas.floor[marks]
-    shifted = (heights >= spike_limits) & (unexcused < spike_limits)
+    bounds, heights = np.searchsorted(marks, aligned.offsets), floors[marks]
+    counts = np.diff(bounds)
+    doublings = np.log2(np.maximum(aligned.lengths / _USUAL_LENGTH, 1), dtype=np.float32)
+    spike_limits = np.repeat(_SPIKE + _SPIKE_GROWTH * doublings, counts)
+    unexcused, shifted = _excused(aligned, deltas, marks, heights, spike_limits)
+    spikes = unexcused / spike_limits
+    sustained = _runs(marks, counts, unexcused) / np.repeat(_RUN + _RUN_GROWTH * doublings, counts)
+    spike = reduce_rows(np.maximum, spikes, bounds)
+
+    # A last resort, since it says little about where a fault begins.
+    unflagged = np.maximum(spike, reduce_rows(np.maximum, sustained, bounds)) < 1
+    rest = ranges(bounds[:-1], counts * unflagged)
+    leaning, leans = _leaning(aligned, marks[rest], heights[rest], np.sign(deltas.delta[marks[rest]]))
+    sustained[rest[leaning]] = leans
+
+    divergent = np.maximum(spikes, sustained) >= 1
+    edge_shifts = marks[shifted[~divergent[shifted]]]
+    return Divergences(marks[np.flatnonzero(divergent)], edge_shifts, spike, reduce_rows(np.maximum, sustained, bounds))
+
+
+def _excused(aligned: Aligned, deltas: Deltas, marks: Array, heights: Array, limits: Array) -> tuple[Array, Array]:
+    """The heights less what a token crossing the edge of the kept set can give, and which spikes that explains."""
+    if not (jumps := edge_jumps(aligned)).any():
+        return heights, np.empty(0, np.int64)
+    rows = rows_of(marks, aligned.offsets)
+    lowered = heights - jumps.astype(np.float32)[rows] / deltas.floor[marks]
+    shifted = np.flatnonzero((heights >= limits) & (lowered < limits))
     # The finer the rounding, the more rarely it moves a token across the edge.
     allowed = _SHIFTS_ALLOWED + SHIFT_RATE * aligned.scale * aligned.lengths
-    excused = (np.bincount(rows[shifted], minlength=len(allowed)) <= allowed)[rows]
-    unexcused = np.where(excused, unexcused, heights)
-    spikes = unexcused / spike_limits
-    runs = _runs(marks, rows, unexcused) / (_RUN + _RUN_GROWTH * doublings)[rows]
-    spike = reduce_rows(np.maximum, spikes, bounds)
-    severity = np.maximum(spike, reduce_rows(np.maximum, runs, bounds))
-
-    # A last resort, since it says little about where a fault begins: tokens that the next one seconds.
-    signs = np.sign(deltas.delta[marks])
-    leans = reduce_rows(np.add, signs * np.minimum(heights, _CAP), bounds)
-    leans /= np.maximum(_LEAN * aligned.lengths + _LEAN_ERROR * np.sqrt(aligned.lengths), _RUN + _CAP)
-    leaning = (signs * leans[rows] >= 1) & (severity < 1)[rows] & (heights > 1)
-    leaning[:-1] &= (np.diff(marks) == 1) & (np.diff(rows) == 0) & (signs[1:] == signs[:-1])
-    leaning[-1:] = False
-    sustained = np.where(leaning, np.abs(leans)[rows], runs)
-    divergent = np.maximum(spikes, sustained) >= 1
-    return Divergences(marks[divergent], marks[shifted & ~divergent], spike, reduce_rows(np.maximum, sustained, bounds))
+    excused = np.bincount(rows[shifted], minlength=len(allowed)) <= allowed
+    return np.where(excused[rows], lowered, heights), shifted
 
 
-def _runs(marks: Array, rows: Array, heights: Array) -> Array:
-    """The height of the best run that opens at each mark; 0 where none can."""
-    gains = np.where(heights > _MARK, np.minimum(heights, _CAP), 0)
-    gained = np.cumsum(gains, dtype=np.float64)
+def _leaning(aligned: Aligned, marks: Array, heights: Array, signs: Array) -> tuple[Array, Array]:
+    """Which marks lean as their rollout does and are seconded by the next token, and that lean over its limit."""
+    rows = rows_of(marks, aligned.offsets)
+    leans = np.bincount(rows, signs * np.minimum(heights, _CAP), len(aligned.lengths))
+    leans = (leans / np.maximum(_LEAN * aligned.lengths + _LEAN_ERROR * np.sqrt(aligned.lengths), _RUN + _CAP))[rows]
+    seconded = (np.diff(marks) == 1) & (np.diff(rows) == 0) & (signs[1:] == signs[:-1])
+    leaning = np.flatnonzero(((signs * leans >= 1) & (heights > 1))[:-1] & seconded)
+    return leaning, np.abs(leans[leaning])
+
+
+def _runs(marks: Array, counts: Array, heights: Array) -> Array:
+    """The height of the best run that opens at each mark; 0 where none can. `counts` are the marks of each rollout.
+
+    In a faulty pair most tokens are marks, so this multiplies by masks: np.where is several times slower.
+    """
+    heights = heights.clip(0, _TALLEST)
+    gains = np.minimum(heights, _CAP) * (heights > _MARK)
     # Rollouts are set so far apart that no run reaches from one into the next.
-    places = marks + rows * (_CAP / _DECAY * len(marks) + _NEAR)
-    level = gained - _DECAY * places
+    places = marks + np.repeat(np.arange(len(counts)) * (round(_CAP / _DECAY * counts.max()) + _NEAR + 1), counts)
+    level: Array = np.cumsum(gains, dtype=np.float64)
+    level -= _DECAY * places
     # A run ends once it has lost all that it gained, so that noise is not credited with a fault far ahead.
     before = level - gains
-    level -= np.cumsum(before <= np.minimum.accumulate(before)) * (_CAP * len(marks))
-    best = np.maximum.accumulate(level[::-1])[::-1] - level + gains
-    following = np.zeros(len(marks))
+    level -= np.cumsum(before <= np.minimum.accumulate(before)) * (_CAP * counts.max())
+    best = (np.maximum.accumulate(level[::-1])[::-1] - level).astype(np.float32) + gains
+    following, distances = np.zeros_like(heights), np.zeros(len(marks), np.int8)
+    gaps = np.minimum(np.diff(places), _NEAR + 1).astype(np.int8)
     for step in range(1, _NEAR + 1):
-        near = places[step:] - places[:-step] <= _NEAR
-        np.maximum(following[:-step], np.where(near, heights[step:], 0), out=following[:-step])
+        distances = distances[:-1] + gaps[step - 1 :]
+        np.maximum(following[:-step], heights[step:] * (distances <= _NEAR), out=following[:-step])
     dwarfed = (heights < _CAP) & (following > _DWARFED * heights)
-    return np.where((heights > 1) & (following > _MARK) & ~dwarfed, best, 0)
+    runs: Array = best * ((heights > 1) & (following > _MARK) & ~dwarfed)
+    return runs

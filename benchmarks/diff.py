@@ -15,12 +15,12 @@ from pathlib import Path
 SIZES = [10_000, 20_000_000]
 REPEATS = 3
 # Slow contenders run once: their spread is small beside the gap.
-REPEAT_BELOW_SECONDS = 4
+REPEAT_BELOW_SECONDS = 15
 _RIVALS = Path(__file__).with_name("diff_rivals.py")
 
 
 def prepare(directory, tokens):
-    """Writes the pair, its candidate in another order, and its ids and logprobs as JSONL and Parquet."""
+    """Writes the pair, one in another order, one that diverges, and the first as JSONL and Parquet."""
     import orjson
     import pyarrow.parquet as pq
 
@@ -28,6 +28,7 @@ def prepare(directory, tokens):
     from rolltape.traces.reader import Trace
 
     write_pair(Path(directory) / "shuffled", int(tokens), order="shuffled")
+    write_pair(Path(directory) / "diverged", int(tokens), fault="temperature")
     for path in write_pair(directory, int(tokens)):
         names = ["id", "prompt_token_ids", "token_ids", "logprobs"]
         trace = Trace(path)
@@ -70,6 +71,7 @@ def contest(directory):
         "polars on Parquet": [_RIVALS, "with_polars", directory],
         "rolltape diff": diff(directory),
         "rolltape diff, candidate shuffled": diff(directory / "shuffled"),
+        "rolltape diff, nearly all diverged": diff(directory / "diverged"),
         "rolltape diff, again": diff(directory),
     }
     timed(diff(directory), directory / "cache")
@@ -86,9 +88,9 @@ def main(sizes):
             results = contest(Path(directory))
         script_wall, *_, expected = results["json and numpy"]
         for name, (wall, cpu, peak, metrics) in results.items():
-            # The shuffled candidate has noise of its own.
+            # The other two pairs have deltas of their own.
             agrees = all(math.isclose(metrics[metric], value, rel_tol=1e-3) for metric, value in expected.items())
-            assert agrees or "shuffled" in name, (name, metrics, expected)
+            assert agrees or name.endswith(("shuffled", "diverged")), (name, metrics, expected)
             print(
                 f"| {tokens:,} | {name} | {wall:.2f} | {cpu:.2f} | {peak:,.0f} | {script_wall / wall:.1f} |", flush=True
             )
