@@ -1,6 +1,7 @@
 """Compares a candidate with a baseline."""
 
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,7 +9,7 @@ import pyarrow.compute as pc
 from rolltape.analysis.alignment import Rules
 from rolltape.analysis.cache import Result, cached
 from rolltape.analysis.control import control_scale
-from rolltape.analysis.listing import Listing, TraceLike, numbered, opened
+from rolltape.analysis.listing import Listing, TraceLike, list_trace, numbered, opened
 from rolltape.analysis.scanning import Progress, scan
 from rolltape.analysis.side import sides_of
 from rolltape.analysis.summarizing import summarize
@@ -60,6 +61,15 @@ def compare(
         rules = replace(rules, control_scale=control_scale(compare(traces[0], control, free=free, progress=progress)))
     rollouts, summary = cached(traces, asdict(rules), lambda: _compute(traces[0], traces[1], rules, progress))
     return Comparison(traces[0], traces[1], rollouts, rules, Summary.from_json(summary))
+
+
+def compare_or_list(baseline: Trace, candidate: Trace | None, progress: Progress | None, **options: Any) -> Listing:
+    """`options` are those of `compare`."""
+    if candidate:
+        return compare(baseline, candidate, progress=progress, **options)
+    if options.get("control") or options.get("free"):
+        raise RolltapeError("--control and --free apply to a pair. Name the candidate too.")
+    return list_trace(baseline, progress)
 
 
 def _compute(baseline: Trace, candidate: Trace, rules: Rules, progress: Progress | None) -> Result:

@@ -92,7 +92,8 @@ class Browser(App[RolltapeError]):
     async def _prepare(self) -> None:
         """Makes the other panes in idle moments, so that a key finds them ready and the first screen is not kept."""
         if self.session and not self.running and (name := next((n for n in _PANES if n not in self._panes), None)):
-            await self._prepared(name)
+            # In a live trace, picking a rollout would take the list's cursor off the newest.
+            await (self._pane if self.session.live else self._prepared)(name)
 
     async def _pane(self, name: str) -> Pane:
         assert self.session

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rolltape.analysis.comparison import Comparison, compare
+from rolltape.analysis.comparison import Comparison, compare_or_list
 from rolltape.analysis.listing import Listing, list_trace
 from rolltape.analysis.scanning import Progress
 from rolltape.diagnosis.result import Diagnosis
@@ -35,10 +35,7 @@ class Session:
         **comparing: Any,
     ) -> Self:
         """`comparing` are the options of `compare`."""
-        if candidate:
-            listing: Listing = compare(baseline, candidate, progress=progress, **comparing)
-        else:
-            listing = list_trace(baseline, progress)
+        listing = compare_or_list(baseline, candidate, progress, **comparing)
         return cls(listing, vocabulary or vocabulary_of([trace.engine for trace in (baseline, candidate) if trace]))
 
     @property

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Json, Salvage, TracePath, reading, say, show, show_json
+from rolltape.commands.common import Json, Salvage, TracePath, reading, reading_if_given, say, show, show_json
 from rolltape.commands.replay import Model, Settings, Weights, Where
 
 
@@ -34,14 +34,14 @@ def run(
     from rolltape.diagnosis.bisect import bisect, describe
     from rolltape.replayer.options import parse_settings
 
-    with reading(trace, salvage) as opened:
+    with reading(trace, salvage) as opened, reading_if_given(candidate, salvage) as diverged:
         found = bisect(
             opened,
             good,
             bad,
             output,
             rollouts=rollouts,
-            candidate=candidate,
+            candidate=diverged,
             where=where,
             settings=parse_settings(settings or []),
             model=model,

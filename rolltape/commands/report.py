@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, Candidate, Force, Salvage, progress_bar, reading, say
+from rolltape.commands.common import Baseline, Candidate, Force, Salvage, progress_bar, reading, reading_if_given, say
 from rolltape.commands.diff import Control, Epsilon, Free
 from rolltape.commands.view import Tokenizer
 
@@ -29,10 +29,15 @@ def run(
     from rolltape.tui.session import Session
     from rolltape.tui.vocabulary import named_vocabulary
 
-    with new_file(output, force) as draft, reading(baseline, salvage) as first, reading(candidate, salvage) as second:
+    with (
+        new_file(output, force) as draft,
+        reading(baseline, salvage) as one,
+        reading(candidate, salvage) as other,
+        reading_if_given(control, salvage) as trusted,
+    ):
         vocabulary = named_vocabulary(tokenizer) if tokenizer else None
         with progress_bar("comparing") as progress:
-            session = Session.open(first, second, vocabulary, progress, control=control, epsilon=epsilon, free=free)
+            session = Session.open(one, other, vocabulary, progress, control=trusted, epsilon=epsilon, free=free)
         draft.write_text(render_report(session, rollouts), encoding="utf-8")
     if session.vocabulary.hint:
         say(f"warning: {session.vocabulary.hint}")

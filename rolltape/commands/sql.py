@@ -12,28 +12,35 @@ from rolltape.commands.common import (
     reading_if_given,
     strict_json,
 )
+from rolltape.commands.diff import Control, Free
 
 Query = Annotated[str, typer.Option("--query", "-q", help="DuckDB SQL over rollouts, tokens, events and settings.")]
 
 
 def run(
-    baseline: Baseline, query: Query, candidate: OptionalCandidate = None, json: Json = False, salvage: Salvage = False
+    baseline: Baseline,
+    query: Query,
+    candidate: OptionalCandidate = None,
+    json: Json = False,
+    control: Control = None,
+    free: Free = False,
+    salvage: Salvage = False,
 ) -> None:
     """Query a trace, or a pair, with DuckDB.
 
     Example: rolltape sql baseline candidate -q 'FROM rollouts ORDER BY severity DESC LIMIT 5'
     """
     from rolltape.analysis import views
-    from rolltape.analysis.comparison import compare
-    from rolltape.analysis.listing import list_trace
+    from rolltape.analysis.comparison import compare_or_list
     from rolltape.analysis.results import json_lines, table_lines
 
     with (
         reading(baseline, salvage) as one,
         reading_if_given(candidate, salvage) as other,
+        reading_if_given(control, salvage) as trusted,
     ):
         with progress_bar("reading") as progress:
-            listing = compare(one, other, progress=progress) if other else list_trace(one, progress)
+            listing = compare_or_list(one, other, progress, control=trusted, free=free)
         batches = views.stream(listing, query)
         for lines in json_lines(batches, strict_json) if json else table_lines(batches):
             print(lines)

@@ -45,5 +45,6 @@ def run(
     with (
         reading(baseline, salvage) as one,
         reading_if_given(candidate, salvage) as other,
+        reading_if_given(control, salvage) as trusted,
     ):
-        browse(one, other, tokenizer, theme.value, control=control, epsilon=epsilon, free=free)
+        browse(one, other, tokenizer, theme.value, control=trusted, epsilon=epsilon, free=free)

@@ -68,6 +68,17 @@ def test_report_is_private_whole_and_never_overwrites(pair, vocabulary, folder, 
     assert file.read_text(encoding="utf-8") == written
 
 
+def test_a_control_trace_is_opened_as_diff_opens_it(pair, folder, tmp_path):
+    control = shutil.copytree(folder / "candidate", tmp_path / "control")
+    (control / "writer-0000" / "dropped.json").unlink()
+    traces = [folder / "baseline", folder / "candidate", "--control", control]
+    for verb, *more in (["report", "-o", tmp_path / "report.html"], ["sql", "-q", "SELECT 1"]):
+        assert "--salvage" in cli(verb, *traces, *more, code=2).stderr
+        assert "control was salvaged" in cli(verb, *traces, *more, "--salvage").stderr
+    assert "--salvage" in cli("view", *traces, code=2).stderr
+    assert "Name the candidate" in cli("sql", traces[0], "--free", "-q", "SELECT 1", code=2).stderr
+
+
 def test_report_loads_nothing_and_keeps_text_as_text(tmp_path, vocabulary):
     hostile = HOSTILE + '"><img src=x onerror=alert(1)> $body'
     one = rollout(hostile, hostile, hostile, finish_reason=hostile)

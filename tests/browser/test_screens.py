@@ -53,6 +53,16 @@ async def test_rollouts_sort_and_filter(pair, vocabulary):
 
 
 @driven
+async def test_the_next_rollout_is_read_before_the_key(pair, vocabulary):
+    async with browsing(*pair, vocabulary) as user:
+        await user.press("3")
+        assert set(user.app.session.kept) == {WORST, "r4", user.listed[2]}
+        ready = user.app.session.kept["r4"]
+        await user.press("right_square_bracket")
+        assert user.app.query_one("#text").scene is ready
+
+
+@driven
 async def test_text_that_only_the_candidate_has_is_found(tmp_path, vocabulary):
     baseline = write(tmp_path / "a", [rollout("same"), rollout("forked")])
     candidate = write(tmp_path / "b", [rollout("same"), rollout("forked", "The zebra"), rollout("extra", "zebra")])
