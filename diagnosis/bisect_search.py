@@ -1,6 +1,7 @@
 """The two searches of a bisection. Each test starts an engine, so they ask as little as they can."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 # True at parity, False when diverged, None where the engine cannot run.
@@ -40,11 +41,15 @@ def first_bad(releases: Sequence[Item], test: Callable[[Item], Outcome]) -> list
     """The last good release, any that cannot run, and the first bad one. The first given is good, the last bad."""
     good, bad = 0, len(releases) - 1
     broken: set[int] = set()
-    while untried := [number for number in range(good + 1, bad) if number not in broken]:
-        middle = untried[len(untried) // 2]
+    while True:
+        # Releases that cannot run come in rows, so the next try is in the widest gap between those tried.
+        tried = [good, *sorted(number for number in broken if good < number < bad), bad]
+        low, high = max(pairwise(tried), key=lambda gap: gap[1] - gap[0])
+        if high - low < 2:
+            return list(releases[good : bad + 1])
+        middle = (low + high + 1) // 2
         outcome = test(releases[middle])
         if outcome is None:
             broken.add(middle)
         else:
             good, bad = (middle, bad) if outcome else (good, middle)
-    return list(releases[good : bad + 1])

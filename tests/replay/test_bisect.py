@@ -29,6 +29,17 @@ def test_the_first_bad_release_is_bracketed_by_releases_that_ran(culprit, broken
     assert good < culprit <= bad and set(untested) <= broken and not {good, bad} & broken
 
 
+def test_a_row_of_releases_that_cannot_run_is_left_after_one_try():
+    tried = []
+
+    def test(release):
+        tried.append(release)
+        return None if 8 <= release <= 14 else release < 3
+
+    assert first_bad(range(21), test) == [2, 3]
+    assert sum(8 <= release <= 14 for release in tried) == 1
+
+
 def test_the_sample_has_every_kind_and_what_filled_the_cache(tmp_path):
     rare = [make_rollout(50, sampling={"top_p": 0.9}), make_rollout(51, tokens=2, group="g")]
     rare.append(make_rollout(52, group="g", cached_tokens=8))
