@@ -36,6 +36,15 @@ def flat_values(column: pa.ListArray) -> Array:
     return values
 
 
+def rows_of(column: pa.ListArray) -> list[Any]:
+    """Each list as a view of the flat values; None for a null."""
+    if column.null_count == len(column):
+        return [None] * len(column)
+    values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
+    rows = zip(column.is_valid().to_pylist(), offsets, offsets[1:], strict=False)
+    return [values[start:end] if present else None for present, start, end in rows]
+
+
 def list_column(values: Array | pa.Array, lengths: Array, absent: Array | None = None) -> pa.ListArray:
     """Cuts flat values into lists. Rows that are `absent` must have length 0 and become null."""
     if len(values) >= 2**31:

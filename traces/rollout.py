@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, offsets_of
+from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, offsets_of, rows_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.shapes import is_object
@@ -99,7 +99,7 @@ def _array_column(rollouts: Sequence[Rollout], column: pa.Field) -> pa.ListArray
 def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
     """Yields a batch's rollouts; their arrays are read-only views of it."""
     columns = {name: batch[name].to_pylist() for name in [*_PLAIN_NAMES, "sampling", "seed", "lora", "top_k"]}
-    columns |= {column.name: _rows(batch[column.name]) for column in _ARRAY_FIELDS}
+    columns |= {column.name: rows_of(batch[column.name]) for column in _ARRAY_FIELDS}
     logprobs = batch["logprobs"].flatten()
     if logprobs.null_count:
         ends = offsets_of(lengths_of(batch["logprobs"]))[1:-1]
@@ -113,12 +113,6 @@ def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
         for column in TOP_FIELDS:
             values[column.name] = values[column.name].reshape(-1, top_k) if top_k else None
         yield Rollout(**values)
-
-
-def _rows(column: pa.ListArray) -> list[Array | None]:
-    values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
-    present = column.is_valid().to_pylist()
-    return [values[offsets[row] : offsets[row + 1]] if valid else None for row, valid in enumerate(present)]
 
 
 def inconsistency(batch: pa.RecordBatch) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rolltape.traces.columns import flat_values, lengths_of, offsets_of
+from rolltape.traces.columns import rows_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.record import Record
 
@@ -72,7 +72,5 @@ def _cells(column: pa.Array) -> list[Any]:
         kind = column.type.value_type
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if numeric and not column.flatten().null_count:
-            values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
-            rows = zip(column.is_valid().to_pylist(), offsets, offsets[1:], strict=False)
-            return [values[start:end] if present else None for present, start, end in rows]
+            return rows_of(column)
     return list(column.to_pylist())

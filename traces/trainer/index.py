@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, flat_values, lengths_of, offsets_of
+from rolltape.traces.columns import Array, rows_of
 from rolltape.traces.engine import Engine
 from rolltape.traces.reader import Trace
 from rolltape.traces.schema import PARTIAL
@@ -77,7 +77,7 @@ class Index:
 
     def _add(self, batch: pa.RecordBatch) -> None:
         plain = (batch[name].to_pylist() for name in ("id", "time", "group", "sampling", "finish_reason"))
-        arrays = (_rows(batch[name]) for name in ("prompt_token_ids", "token_ids", "logprobs"))
+        arrays = (rows_of(batch[name]) for name in ("prompt_token_ids", "token_ids", "logprobs"))
         for name, time, group, sampling, finish_reason, prompt_ids, tokens, logprobs in zip(
             *plain, *arrays, strict=True
         ):
@@ -126,8 +126,3 @@ def _digest(token_ids: Array) -> int:
 
 def _sum(logprobs: Array) -> float:
     return float(np.add.reduce(logprobs, dtype=np.float64, where=np.isfinite(logprobs)))
-
-
-def _rows(column: pa.ListArray) -> Iterator[Array]:
-    values, offsets = flat_values(column), offsets_of(lengths_of(column)).tolist()
-    return map(values.__getitem__, map(slice, offsets, offsets[1:]))
