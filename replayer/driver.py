@@ -29,6 +29,7 @@ from rolltape.traces.secrets import scrub
 _INCIDENTAL = {"gpu_memory_utilization", "hf_token", "download_dir", "concurrency", "retries", "timeout"}
 _MAX_CRASHES = 32
 _MAX_LOST_WORKERS = 8
+_HOPELESS = 4
 _RESUME = "What was replayed is kept; the same command resumes."
 
 
@@ -106,8 +107,7 @@ class _Run:
         self._ledger = Ledger(path / output.REPORTS)
         self._skipped = {name: rollout.unreplayable for name, rollout in selected.items() if rollout.unreplayable}
         self._done = output.settle(path)
-        # One crash may be the machine's fault. When the resumed run crashes too, a rollout is suspected.
-        self._persists = any(attempt.crashed for attempt in self._ledger.attempts())
+        self._crashed_before = any(attempt.crashed for attempt in self._ledger.attempts())
         self._crashes = 0
 
     def complete(self, tasks: list[Task]) -> None:
@@ -121,8 +121,15 @@ class _Run:
             if tasks and (self._options.ray or self._options.workers):
                 run = stack.enter_context(cluster.connected(self._selected, self._options.workers)).run
             while tasks:
-                crashes = run(tasks, self._meter())
+                done_before, crashes = len(self._done), run(tasks, self._meter())
                 self._done = output.settle(self._path)
+                # So many engines that store nothing do not fail on one rollout. Resuming looks further.
+                if (
+                    sum(crash.raised for crash in crashes) >= _HOPELESS
+                    and len(self._done) == done_before
+                    and not self._crashed_before
+                ):
+                    raise self._error(crashes[0])
                 tasks = [task for crash in crashes for task in self._after(crash)]
 
     def result(self) -> dict[str, Any]:
@@ -142,19 +149,24 @@ class _Run:
         crashes = []
         for task in tasks:
             if crash := run_task(task, tick):
-                if not self._persists:
+                if not self._suspects_rollout(crash):
                     raise self._error(crash)
                 crashes.append(crash)
         return crashes
 
+    def _suspects_rollout(self, crash: Crash) -> bool:
+        """An engine that is killed once may have met a fault of the machine's."""
+        return crash.was_ready and (crash.raised or self._crashed_before)
+
     def _after(self, crash: Crash) -> list[Task]:
         """Halves what is left of a task until the rollout that kills the engine stands alone."""
         self._crashes += 1
-        if not crash.was_ready or self._crashes > (_MAX_CRASHES if self._persists else _MAX_LOST_WORKERS):
+        halving = self._suspects_rollout(crash)
+        if not crash.was_ready or self._crashes > (_MAX_CRASHES if halving else _MAX_LOST_WORKERS):
             raise self._error(crash)
         self._say(f"warning: {crash.message}\nTrying its rollouts again.")
         left = self._unfinished([crash.task])
-        if not left or not self._persists:
+        if not left or not halving:
             return left
         ids = left[0].job.ids
         if len(crash.task.job.ids) == 1:

@@ -40,6 +40,7 @@ class Crash:
     task: Task
     message: str
     was_ready: bool
+    raised: bool = False  # it ended in an exception, not by a signal
 
 
 def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | None:
@@ -48,6 +49,8 @@ def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | Non
     reporter.send("start", ids=job.ids)
     for name in task.withheld:
         reporter.not_reproduced(f"the engine argument {name} (pass it again with --set if you trust it)")
+    for name in task.scored_cold.intersection(job.ids):
+        reporter.not_reproduced("the prefix that they read from the cache of earlier weights", name)
     # Not in the trace: the job and the engine's log may hold credentials.
     (cache_root() / "logs").mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=cache_root() / "logs"))
@@ -73,7 +76,7 @@ def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | Non
     if attempt.ready:
         reporter.send("crashed")
     when = "died" if attempt.ready else "failed to start"
-    return Crash(task, f"the engine {when}: {_last_words(log, code)}\nIts log is {log}", attempt.ready)
+    return Crash(task, f"the engine {when}: {_last_words(log, code)}\nIts log is {log}", attempt.ready, code > 0)
 
 
 def _launch_details(task: Task) -> tuple[Job, str, dict[str, str]]:

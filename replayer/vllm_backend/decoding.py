@@ -1,10 +1,12 @@
 """The `forced` and `free` modes: the engine decodes as it always does, and the recorder writes what it sees."""
 
 import json
+import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from rolltape.recorder.recording import Flight
+from rolltape.recorder.backlog import Flight
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.v0 import V0Adapter
 from rolltape.recorder.v1 import V1Adapter
@@ -19,11 +21,15 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.schema import PARTIAL
 
+_REPORT_SECONDS = 0.5
+
 
 class Decoder(ReplayLoop):
     def __init__(self, job: Job, timeline: Timeline, engine: LiveEngine, reporter: Reporter) -> None:
         super().__init__(job, timeline, engine, reporter)
         self._forced = job.mode == "forced"
+        self._ended_tokens = self._reported_tokens = 0
+        self._next_report = 0.0
         adapter = V0Adapter if engine.is_v0 else V1Adapter
         self._recording = adapter(engine.core, Settings(Path(job.output), timeline.top_k), self._forced).recording
         self._recording.weights.version = engine.version
@@ -67,29 +73,31 @@ class Decoder(ReplayLoop):
         else:
             self.engine.scheduler.limits.pop(ticket, None)
 
-    def _identify(self, flight: Flight) -> None:
-        rollout = self.active[ticket_of(flight.request)]
-        assert flight.start
+    def _identify(self, flight: Flight, request: Any) -> None:
+        rollout = self.active[ticket_of(request)]
         # As this engine resolved them, less what only served to steer it.
-        sampling = {name: value for name, value in json.loads(flight.start.sampling).items() if name != "extra_args"}
+        sampling = {name: value for name, value in json.loads(flight.sampling).items() if name != "extra_args"}
         for name in ("extra_args", *(STOPPING if self._forced else ())):
             sampling.pop(name, None)
             sampling |= {name: rollout.sampling[name]} if name in rollout.sampling else {}
-        flight.start = flight.start._replace(
-            id=rollout.id,
-            request_id=rollout.request_id,
-            group=rollout.group,
-            reward=rollout.reward if self._forced else None,
-            lora=(rollout.lora and json.dumps(rollout.lora)) or None,
-            cache_salt=rollout.cache_salt,
-            sampling=json.dumps(sampling),
-        )
+        flight.id, flight.request_id, flight.group = rollout.id, rollout.request_id, rollout.group
+        flight.reward = rollout.reward if self._forced else None
+        flight.lora = (rollout.lora and json.dumps(rollout.lora)) or None
+        flight.cache_salt, flight.sampling = rollout.cache_salt, json.dumps(sampling)
         if rollout.finish_reason == PARTIAL or (self._forced and rollout.finish_reason in ("stop", "abort")):
             flight.finish_reason = rollout.finish_reason
 
     def _finished(self, tickets: list[int]) -> None:
-        self.reporter.progress(sum(len(self.active[ticket].token_ids) for ticket in tickets))
+        self._ended_tokens += sum(len(self.active[ticket].token_ids) for ticket in tickets)
         self._check_recording()
+
+    def step(self) -> None:
+        super().step()
+        if time.monotonic() >= self._next_report or not self.active:
+            # With those in flight, since the first rollouts can take minutes to end.
+            done = max(self._reported_tokens, self._ended_tokens + self.engine.scheduler.tokens_in_flight())
+            self.reporter.progress(done - self._reported_tokens)
+            self._reported_tokens, self._next_report = done, time.monotonic() + _REPORT_SECONDS
 
     def _update_to(self, version: int) -> None:
         scheduler, old = self.engine.scheduler, self.engine.version

@@ -1,4 +1,4 @@
-"""The driver, the HTTP back end and bisect on real vLLM, with a tiny model."""
+"""Free replays, the HTTP back end and bisect on real vLLM, with a tiny model."""
 
 import shlex
 import socket
@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import urlopen
 
-import numpy as np
 import psutil
 import pytest
 
@@ -16,21 +15,11 @@ from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
 from tests.engines import V0, V18, record
-from tests.replay.running import are_gone, started, wait_for, whole_rollouts
-from tests.support import cli, cli_json, make_rollout, write_trace
+from tests.replay.running import wait_for
+from tests.support import cli, cli_json
 from tests.tiny import write_model
 
 pytestmark = pytest.mark.engine
-
-
-@pytest.fixture(scope="module")
-def recording(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recording")
-    model = write_model(folder / "model")
-    # V0 applies min_p after top-p and V1 before it, which no setting changes.
-    # The CPU build of 0.18.1 dies on a grammar.
-    record(folder, V0, "offline", model=model, without=["truncated", "grammar"])
-    return Trace((folder / "trace").rename(folder / "baseline"))
 
 
 @contextmanager
@@ -70,34 +59,25 @@ def test_bisect_finds_the_logprobs_mode_as_its_page_says_and_reuses_its_runs(rec
     assert Trace(folder / found["minimal"]).rollout_count == 1
 
 
-def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("spec", "flags"), [(V0, []), (V18, ["--logprobs-mode", "processed_logprobs"])])
+def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, spec, flags, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-key-for-the-test")
-    with vllm_serve(V18, recording.engine.model, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
+    with vllm_serve(spec, recording.engine.model, tmp_path / "log", *flags) as url:
         scored = replay(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
         free = replay(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
-    assert scored.replay["skipped"] == {"frequency_penalty cannot be reproduced over HTTP": 1}
+    assert scored.replay["skipped"] == {"frequency_penalty, bad_words cannot be reproduced over HTTP": 1}
     for candidate in (scored, free):
         comparison = compare(recording, candidate)
         assert comparison.verdict == "parity" and comparison.metrics["max_abs_diff"] < 1e-3
 
 
-def test_a_killed_replay_resumes_on_two_ray_workers(recording, tmp_path):
-    # Made-up tokens keep the engine busy after the recorded rollouts are done.
-    long = [make_rollout(number, tokens=700) for number in range(2)]
-    baseline = write_trace(tmp_path / "baseline", [*recording.rollouts(), *long], **vars(recording.engine))
-    command = ["replay", baseline.location, "-o", tmp_path / "out", "--engine", V0, "--set", "max_model_len=2048"]
-    with started(*command) as driver:
-        wait_for(lambda: whole_rollouts(tmp_path / "out"), seconds=600)
-        children = driver.children(recursive=True)
-        driver.kill()
-    wait_for(lambda: are_gone(children))
-    assert "Resuming" in cli(*command, "--workers", 2, env={"OMP_NUM_THREADS": "1"}).stderr
-    replayed = Trace(tmp_path / "out")
-    assert replayed.finished and len(replayed.sources) == 3
-    found = {rollout.id: rollout.logprobs for rollout in replayed.rollouts()}
-    assert replayed.rollout_count == len(found) == baseline.rollout_count
-    for rollout in recording.rollouts():
-        np.testing.assert_allclose(found[rollout.id], rollout.logprobs, atol=1e-3)
+def test_a_free_replay_repeats_its_own_engine_and_tells_another_ones_random_numbers_from_a_change(recording, tmp_path):
+    same = compare(recording, replay(recording, tmp_path / "same", engine=V0, mode="free"))
+    assert same.summary.tokens == recording.token_count and same.metrics["max_abs_diff"] < 1e-4
+
+    settings = {"logprobs_mode": "processed_logprobs"}
+    forked = compare(recording, replay(recording, tmp_path / "forked", engine=V18, mode="free", settings=settings))
+    assert forked.verdict == "parity" and forked.summary.tokens < recording.token_count
 
 
 def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(tmp_path):
