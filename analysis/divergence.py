@@ -77,8 +77,8 @@ def _excused(aligned: Aligned, deltas: Deltas, marks: Array, heights: Array, lim
 def _leaning(aligned: Aligned, marks: Array, heights: Array, signs: Array) -> tuple[Array, Array]:
     """Which marks lean as their rollout does and are seconded by the next token, and that lean over its limit."""
     rows = rows_of(marks, aligned.offsets)
-    leans = np.bincount(rows, signs * np.minimum(heights, _CAP), len(aligned.lengths))
-    leans = (leans / np.maximum(_LEAN * aligned.lengths + _LEAN_ERROR * np.sqrt(aligned.lengths), _RUN + _CAP))[rows]
+    totals = np.bincount(rows, signs * np.minimum(heights, _CAP), len(aligned.lengths))
+    leans = (totals / np.maximum(_LEAN * aligned.lengths + _LEAN_ERROR * np.sqrt(aligned.lengths), _RUN + _CAP))[rows]
     seconded = (np.diff(marks) == 1) & (np.diff(rows) == 0) & (signs[1:] == signs[:-1])
     leaning = np.flatnonzero(((signs * leans >= 1) & (heights > 1))[:-1] & seconded)
     return leaning, np.abs(leans[leaning])
@@ -93,8 +93,7 @@ def _runs(marks: Array, counts: Array, heights: Array) -> Array:
     gains = np.minimum(heights, _CAP) * (heights > _MARK)
     # Rollouts are set so far apart that no run reaches from one into the next.
     places = marks + np.repeat(np.arange(len(counts)) * (round(_CAP / _DECAY * counts.max()) + _NEAR + 1), counts)
-    level: Array = np.cumsum(gains, dtype=np.float64)
-    level -= _DECAY * places
+    level = np.cumsum(gains, dtype=np.float64) - _DECAY * places
     # A run ends once it has lost all that it gained, so that noise is not credited with a fault far ahead.
     before = level - gains
     level -= np.cumsum(before <= np.minimum.accumulate(before)) * (_CAP * counts.max())

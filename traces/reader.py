@@ -94,6 +94,11 @@ class Trace:
         return all(source.finished for source in self.sources) and self.replay.get("complete", True)
 
     @property
+    def may_grow(self) -> bool:
+        """Also before there is a writer: a recording has none until its engine is up."""
+        return not (self.sources and self.finished)
+
+    @property
     def dropped(self) -> dict[str, int]:
         return dict(sum((Counter(source.dropped) for source in self.sources), Counter[str]()))
 

@@ -49,7 +49,7 @@ class Session:
 
     @property
     def live(self) -> bool:
-        return not self.comparison and not self.listing.baseline.finished
+        return not self.comparison and self.listing.baseline.may_grow
 
     def warnings(self) -> list[str]:
         found = [warning for trace in self.traces.values() for warning in trace.warnings()]

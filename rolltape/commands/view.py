@@ -39,7 +39,7 @@ def run(
     from rolltape.tui.launch import browse
 
     # A recording that has only begun is empty, and can be followed all the same.
-    if candidate is None and not (live := Trace(baseline, salvage)).finished:
+    if candidate is None and (live := Trace(baseline, salvage)).may_grow:
         browse(live, None, tokenizer, theme.value)
         return
     with (

@@ -3,6 +3,7 @@ from functools import partial
 
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.manifest import create_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.writer import TraceWriter
 from rolltape.tui.app import Browser
@@ -137,9 +138,10 @@ async def test_one_trace_without_a_tokenizer_shows_ids_by_logprob(pair):
 @driven
 async def test_a_live_trace_is_followed_from_its_empty_start(tmp_path, vocabulary, monkeypatch):
     monkeypatch.setattr("rolltape.tui.app._FOLLOW_SECONDS", 0.1)
-    writer = TraceWriter(tmp_path / "live", Engine())
+    create_trace(tmp_path / "live")
     async with browsing(Trace(tmp_path / "live"), None, vocabulary) as user:
         assert "● live" in user.screen and "Waiting for the first rollout" in user.screen
+        writer = TraceWriter(tmp_path / "live", Engine())
         await user.press("3", "2")
         for id, text in [("early", "Whales sing."), ("late", "Nobody has seen it.")]:
             writer.add(rollout(id, text))
