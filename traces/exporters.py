@@ -1,5 +1,6 @@
 """`export`: a whole trace as one JSONL or Parquet file, which `import` reads back without loss."""
 
+import gzip
 import json
 import os
 import tempfile
@@ -17,7 +18,6 @@ import pyarrow.parquet as pq
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.importers.jsonl import CODECS
 from rolltape.traces.importers.record import HTTP_MINUS_INFINITY
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
@@ -33,6 +33,7 @@ _PARQUET = pa.schema([*ROLLOUTS, *_SHARED, ("exact", pa.bool_())])
 # orjson writes null for all that is not finite. Doubles that no float32 reaches stand in, and are then spelled out.
 _STAND_INS = {"nan": 1e301, "neginf": -1e300, "posinf": 1e300}
 _SPELLINGS = list(zip(map(orjson.dumps, _STAND_INS.values()), (b"NaN", b"-Infinity", b"Infinity"), strict=True))
+_AS_A_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 
 _Part = tuple[pa.RecordBatch, dict[str, Any]]
 
@@ -107,12 +108,12 @@ def _write_parquet(parts: Iterable[_Part], path: Path) -> None:
 
 
 def _write_jsonl(parts: Iterable[_Part], path: Path) -> None:
-    with pa.output_stream(path, CODECS.get(path.suffix), buffer_size=2**20) as file:
+    # Arrow would gzip at the highest level, which takes ten times as long.
+    with gzip.open(path, "wb", 1) if path.suffix == ".gz" else pa.output_stream(path) as file:
         for batch, shared in parts:
             encoded = {name: _json(value) for name, value in shared.items() if value is not None}
-            for rollout in from_batch(batch):
-                line = _fields(rollout) | encoded
-                file.write(orjson.dumps(line, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
+            lines = (orjson.dumps(_fields(rollout) | encoded, option=_AS_A_LINE) for rollout in from_batch(batch))
+            file.write(b"".join(lines))
 
 
 def _json(value: Any) -> orjson.Fragment:

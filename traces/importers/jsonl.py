@@ -13,7 +13,7 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.record import Record
 
 MAX_LINE_BYTES = 256 * 2**20
-CODECS = {".gz": "gzip", ".zst": "zstd"}
+_CODECS = {".gz": "gzip", ".zst": "zstd"}
 _BLANK = object()
 
 
@@ -35,7 +35,7 @@ def json_records(path: Path, file: BinaryIO) -> Iterator[Record]:
 
 
 def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    codec = CODECS.get(path.suffix.lower())
+    codec = _CODECS.get(path.suffix.lower())
     # The buffer is small, because the read that meets a cut gives nothing of what came before it.
     stream = io.BufferedReader(pa.CompressedInputStream(file, codec), 4096) if codec else file
     number = 0

@@ -3,6 +3,7 @@
 import glob
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,12 +27,13 @@ SELECT greatest(max(row_values), 1) FROM (
 
 
 def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
+    parse = lru_cache(len(_JSON_COLUMNS))(json.loads)  # most rows repeat the last one's
     for number, values in enumerate(_rows(path, file), 1):
         record = Record(values, f"{path}, row {number}")
         for name in _JSON_COLUMNS:
             if isinstance(values.get(name), str):
                 try:
-                    values[name] = json.loads(values[name])
+                    values[name] = parse(values[name])
                 except (ValueError, RecursionError):
                     record.refuse(name, "a JSON object", values[name])
         yield record

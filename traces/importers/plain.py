@@ -83,7 +83,8 @@ def _versions(record: Record, tokens: int) -> dict[str, Any]:
         return one_version(record.integer("weight_version"))
     versions = record.integers("versions", low=-INT32_MAX)
     starts = record.integers("version_starts", len(versions))
-    if (tokens and not len(starts)) or starts[:1].any() or (np.diff(starts, append=tokens) < 0).any():
+    edges = [*starts.tolist(), tokens]
+    if edges[0] or edges != sorted(edges):
         record.fail("version_starts", f"must rise from 0 and stay within the {tokens:,} tokens")
     return {"versions": versions, "version_starts": starts}
 
