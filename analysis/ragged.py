@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, offsets_of
+from rolltape.traces.columns import Array, offsets_of, ranges
 
 _ITEM_BYTES = 4
 
@@ -19,13 +19,6 @@ def unpack(column: pa.LargeBinaryArray, dtype: type) -> tuple[Array, Array]:
     _, offsets, data = column.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(column) + 1, column.offset * 8) // _ITEM_BYTES
     return np.frombuffer(data or b"", dtype, bounds[-1])[bounds[0] :], bounds - bounds[0]
-
-
-def ranges(starts: Array, lengths: Array) -> Array:
-    """arange(start, start + length) for each, end to end."""
-    offsets = offsets_of(lengths)
-    indices: Array = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-    return indices
 
 
 def heads(column: pa.LargeBinaryArray, lengths: Array, dtype: type, absent: float = 0) -> Array:

@@ -46,7 +46,7 @@ def scan(
     try:
         for piece in pieces(baseline, candidate, pool, report):
             running.append(pool.submit(run, piece))
-            if len(running) > 2 * threads:
+            if len(running) > threads:
                 yield finish()
         while running:
             yield finish()

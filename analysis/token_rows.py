@@ -9,11 +9,11 @@ import pyarrow as pa
 from rolltape.analysis.alignment import Rules
 from rolltape.analysis.inspection import inspect
 from rolltape.analysis.listing import Listing, token_arrays
-from rolltape.analysis.ragged import heads, masked, ranges
+from rolltape.analysis.ragged import heads, masked
 from rolltape.analysis.scanning import scan
 from rolltape.analysis.side import UNKNOWN_BITS, Matched
 from rolltape.analysis.sums import NO_VERSION, spans_of, versioned_side
-from rolltape.traces.columns import Array
+from rolltape.traces.columns import Array, ranges
 
 TOKENS = pa.schema(
     {

@@ -23,7 +23,10 @@ TOP_K = 8
 _WORST = 4
 _LEAST_IN_STRATUM = 3
 # Settings that differ between any two runs, or that cannot move a logprob.
-_IDLE = re.compile(r"instance_id|port$|_ip$|_dir$|path$|observability|compilation_time|served|_digest")
+_IDLE = re.compile(
+    r"instance_id|port$|_ip$|_dir$|path$|observability|compilation_time|served|_digest|pu_blocks|hash_algo"
+    r"|config.transformers_version"
+)
 
 
 def draw(comparison: Comparison) -> Case:
