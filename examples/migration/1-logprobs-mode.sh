@@ -3,5 +3,5 @@
 . "$(dirname "$0")/common.sh"
 
 replay raw --engine "$NEW" --set enable_prefix_caching=false --set async_scheduling=false
-show_fault raw
+show_fault baseline raw
 show_parity

@@ -4,5 +4,5 @@
 . "$(dirname "$0")/common.sh"
 
 replay cached --engine "$NEW" --set logprobs_mode=processed_logprobs
-show_fault cached
+show_fault baseline cached
 show_parity

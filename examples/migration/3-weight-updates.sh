@@ -5,5 +5,5 @@
 
 replay cleared --engine "$NEW" --cold --set logprobs_mode=processed_logprobs \
     --set enable_prefix_caching=false --set async_scheduling=false
-show_fault cleared
+show_fault baseline cleared
 show_parity

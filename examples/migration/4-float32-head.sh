@@ -1,11 +1,17 @@
 #!/bin/sh
-# One side computes its lm_head in bfloat16. The rest of the model stays in float32, so that the head is all that
-# differs. transformers can be run that way and vLLM cannot, so it plays the candidate here, on the rollouts that
-# no update interrupted.
+# An engine in bfloat16 rounds its logits, and a trainer with a float32 lm_head does not. The new engine plays both
+# parts, so that the head is all that differs.
 . "$(dirname "$0")/common.sh"
 
-untouched='weight_version = last_weight_version'
-replay bfloat16-head --engine transformers --where "$untouched" --set head_dtype=bfloat16
-show_fault bfloat16-head
-replay float32-head --engine transformers --where "$untouched" --set head_dtype=float32
-rolltape diff baseline float32-head
+in_bfloat16() {
+    replay "$@" --engine "$NEW" --weight-version 1 --set dtype=bfloat16 --set logprobs_mode=processed_logprobs \
+        --set enable_prefix_caching=false
+}
+
+in_bfloat16 trainer --set head_dtype=float32
+in_bfloat16 bfloat16-head
+# The built-in floor for bfloat16 allows for a rounded head. A trace as its own control allows for no rounding.
+show_fault trainer bfloat16-head --control trainer
+# In other batches than the trainer's, so that this is not the same run twice.
+in_bfloat16 float32-head --set head_dtype=float32 --set max_num_seqs=3
+rolltape diff trainer float32-head --control trainer

@@ -18,7 +18,7 @@ replay() {
 
 # The fault must show: diagnose exits with 1 when the traces diverge.
 show_fault() {
-    rolltape diagnose baseline "$1" --weights "$weights" && status=0 || status=$?
+    rolltape diagnose "$@" --weights "$weights" && status=0 || status=$?
     [ "$status" = 1 ]
 }
 

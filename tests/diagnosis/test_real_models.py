@@ -48,6 +48,14 @@ def test_the_planted_cause_comes_first(cases):
     assert all(outcome.is_right() for outcome in found if not outcome.case["codes"])
 
 
+def test_the_old_cpu_build_is_named_as_the_noisy_side_in_bfloat16():
+    """These are the demo's baseline, replayed with dtype=bfloat16 and processed logprobs, which takes minutes."""
+    old, new = (Path(__file__).with_name("bfloat16") / version for version in ("0.8.5", "0.18.1"))
+    [cause] = diagnose(compare(old, new)).causes
+    assert (cause.code, cause.side) == ("numerics", "baseline")
+    assert cause.figures["baseline_distance"] > 2 * cause.figures["candidate_distance"]
+
+
 def test_a_dump_without_a_temperature_still_shows_raw_logprobs(cases, tmp_path):
     bare = {"sampling": {}, "top_ids": None, "top_logprobs": None}
     traces = [
