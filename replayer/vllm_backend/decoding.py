@@ -55,6 +55,8 @@ class Decoder(ReplayLoop):
         values, lost = translate(rollout, self._forced)
         self.add_request(ticket, rollout.prompt_token_ids.tolist(), values)
         self._set_limit(ticket, self.engine.version)
+        if self._forced and self.engine.is_v0:
+            forcing.outlast_v0_grammar(self.engine.scheduler.newest())
         lost = [f"the sampling parameter {name}" for name in lost]
         if not self._forced and "seed" not in values and values.get("temperature") != 0:
             lost.append("a seed, since none was recorded")

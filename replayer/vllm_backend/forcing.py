@@ -98,6 +98,29 @@ def force_v0(token_at: Callable[[int, int], int]) -> None:
     around(sampler, "get_logprobs", get_logprobs)
 
 
+def outlast_v0_grammar(group: Any) -> None:
+    """A forced token may be one that the grammar forbids. That is a finding, -inf, but V0 then fails an assertion."""
+    processors = group.sampling_params.logits_processors or []
+    for index, processor in enumerate(processors):
+        if "guided_decoding" in type(processor).__module__:
+            processors[index] = _until_broken(processor)
+
+
+def _until_broken(grammar: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    forbidden: Any = None
+
+    def apply(past: Any, logits: Any) -> Any:
+        nonlocal forbidden
+        if forbidden is not None and past and forbidden[past[-1]]:
+            forbidden.fill_(True)  # the grammar has no state from here on
+            return logits
+        logits = grammar(past, logits)
+        forbidden = logits.isneginf()
+        return logits
+
+    return apply
+
+
 def entropy(scores: Any) -> Any:
     """Of each row of logits or logprobs."""
     import torch

@@ -79,16 +79,12 @@ class ReplayLoop(ABC):
             if len(self.active) == len(scheduler.limits) == len(scheduler.waiting_at_limit() if self.active else ()):
                 return
             self.step()
-            # A grammar that is being compiled also leaves the engine idle, but holds nothing.
             idle_steps = 0 if scheduler.scheduled_tokens or not scheduler.limits else idle_steps + 1
-            if idle_steps > _MOST_IDLE_STEPS and self._is_stuck():
+            if idle_steps > _MOST_IDLE_STEPS and not scheduler.is_compiling():
                 raise RolltapeError(
                     f"{len(scheduler.limits):,} rollouts were in flight at a weight update, more than this engine can "
                     "hold. Raise max_num_seqs or the KV cache's size with --set, or use --mode score."
                 )
-
-    def _is_stuck(self) -> bool:
-        return not any("structured_outputs" in rollout.sampling for rollout in self.active.values())
 
     def step(self) -> None:
         if finished := [int(output.request_id) for output in self.engine.front.step() if output.finished]:

@@ -33,6 +33,11 @@ class Scheduler:
     def tokens_in_flight(self) -> int:
         return sum(map(self._delivered, self._scheduler.running))
 
+    def is_compiling(self) -> bool:
+        """A request that waits for its grammar leaves the engine idle for a while."""
+        constrained = (request.structured_output_request for request in self._scheduler.requests.values())
+        return any(request and request.grammar is None for request in constrained)
+
     def newest(self) -> Any:
         """The request that was added last."""
         return next(reversed(self._scheduler.requests.values()))
@@ -102,6 +107,9 @@ class Scheduler:
 
 class V0Scheduler(Scheduler):
     """V0's sampler runs in this process, so it needs no plan."""
+
+    def is_compiling(self) -> bool:
+        return False
 
     def newest(self) -> Any:
         return self._scheduler.waiting[-1]

@@ -148,23 +148,6 @@ def test_another_model_on_the_server_is_an_error(server, tmp_path):
         replay(toy_trace(tmp_path / "baseline", model="other"), tmp_path / "out", engine=server.url)
 
 
-def test_ray_survives_a_lost_worker(server, stall, baseline, tmp_path):
-    out = tmp_path / "out"
-    with started("replay", baseline.location, "-o", out, "--engine", server.url, "--workers", 2) as driver:
-        wait_for(lambda: whole_rollouts(out) == 6 and len(workers_of(driver)) == 2)
-        children = driver.children(recursive=True)
-        assert not any("dashboard.py" in word for child in children for word in child.cmdline())
-        [lost, _] = workers_of(driver)
-        lost.parent().kill()
-        wait_for(lambda: are_gone([lost]))
-        stall.set()
-        said = driver.communicate()[1]
-    assert driver.returncode == 0 and "a Ray worker was lost" in said, said
-    assert_reproduces(Trace(out), baseline)
-    assert len(Trace(out).sources) > 2
-    wait_for(lambda: are_gone(children))
-
-
 def test_a_trace_is_read_from_object_storage(server, baseline, tmp_path, monkeypatch):
     import pyarrow.fs
     from moto.server import ThreadedMotoServer

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import urlopen
 
+import numpy as np
 import psutil
 import pytest
 
@@ -16,7 +17,7 @@ from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
 from tests.engines import V0, V18, record
 from tests.replay.running import wait_for
-from tests.support import cli, cli_json
+from tests.support import cli, cli_json, make_rollout, write_trace
 from tests.tiny import write_model
 
 pytestmark = pytest.mark.engine
@@ -78,6 +79,15 @@ def test_a_free_replay_repeats_its_own_engine_and_tells_another_ones_random_numb
     settings = {"logprobs_mode": "processed_logprobs"}
     forked = compare(recording, replay(recording, tmp_path / "forked", engine=V18, mode="free", settings=settings))
     assert forked.verdict == "parity" and forked.summary.tokens < recording.token_count
+    # This build packs its linear weights away, and V0's does not.
+    assert "down_proj" in forked.candidate.engine.part_digests == recording.engine.part_digests
+
+
+def test_a_forced_token_that_the_grammar_forbids_is_a_finding_and_no_crash(tiny_model, tmp_path):
+    rollout = make_rollout(0, sampling={"temperature": 1.0, "structured_outputs": {"json_object": True}})
+    baseline = write_trace(tmp_path / "baseline", [rollout], model=str(tiny_model), dtype="float32")
+    [replayed] = replay(baseline, tmp_path / "out", engine=V0).rollouts()
+    assert np.isneginf(replayed.logprobs).tolist() == [True] + [False] * 19
 
 
 def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(tmp_path):

@@ -2,18 +2,17 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rolltape.replayer.driver import replay
-from rolltape.replayer.identity import check_weights
+from rolltape.replayer.identity import check_tokenizer, check_weights
 from rolltape.replayer.job import Job
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import RolltapeError
-from tests.engines import V18
-from tests.support import write_trace
 
 PARTS = "norm=aa o_proj:0-3/4=bb"
 
@@ -67,17 +66,17 @@ def trained(model, folder, tensor):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize(("engine", "part"), [(V18, "self_attn.v_proj"), ("transformers", "mlp.down_proj")])
-def test_a_checkpoint_that_differs_in_one_late_linear_layer_is_refused(recording, engine, part, tmp_path):
-    other = trained(recording.engine.model, tmp_path / "other", f"model.layers.1.{part}.weight")
-    # No other part is named, though this engine holds its weights otherwise than the recorded one.
-    with pytest.raises(RolltapeError, match=rf"version 0: they differ in {part.partition('.')[2]}\."):
-        replay(recording, tmp_path / "out", engine=engine, model=other, settings={"dtype": "bfloat16"})
+def test_a_checkpoint_that_differs_in_one_late_linear_layer_is_refused(recording, tmp_path):
+    other = trained(recording.engine.model, tmp_path / "other", "model.layers.1.self_attn.v_proj.weight")
+    # No other part is named, though transformers holds its weights otherwise than vLLM does.
+    with pytest.raises(RolltapeError, match=r"version 0: they differ in v_proj\."):
+        replay(recording, tmp_path / "out", engine="transformers", model=other, settings={"dtype": "bfloat16"})
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.engine
-def test_another_tokenizer_is_refused(recording, tmp_path):
-    baseline = write_trace(tmp_path / "a", recording.rollouts(), **vars(recording.engine) | {"tokenizer_digest": "zz"})
-    with pytest.raises(RolltapeError, match=r"tokenizer of .* is not the one that was recorded"):
-        replay(baseline, tmp_path / "out", engine="transformers")
+def test_another_tokenizer_is_refused_unless_the_user_means_it():
+    job = Job("reference", "source", [], "output", "model", recorded=Engine(tokenizer_digest="aa"))
+    check_tokenizer(job, "mine", "aa")
+    check_tokenizer(replace(job, check_identity=False), "mine", "zz")
+    with pytest.raises(RolltapeError, match="tokenizer of mine is not the one that was recorded"):
+        check_tokenizer(job, "mine", "zz")

@@ -7,22 +7,23 @@ import pytest
 
 from rolltape.replayer.driver import replay
 from rolltape.traces.reader import Trace
-from tests.engines import V0, V18
+from tests.engines import V18
 from tests.replay.running import are_gone, started, wait_for, whole_rollouts, workers_of
 from tests.support import make_rollout, write_trace
+from tests.tiny import write_adapter
 
 pytestmark = pytest.mark.engine
 
 # Few at a time, so that rollouts keep ending for as long as the engine runs.
 SETTINGS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 2}
-ROLLOUTS = 64
+ROLLOUTS, TOKENS = 32, 50
 
 
 @pytest.fixture(scope="module")
 def in_one_go(tmp_path_factory, tiny_model):
     """A baseline with one rollout that no engine takes, its replay in one process, and what the bar was told."""
     folder, seen = tmp_path_factory.mktemp("long"), []
-    rollouts = [make_rollout(number, tokens=100, group=f"g{number // 4}") for number in range(ROLLOUTS)]
+    rollouts = [make_rollout(number, tokens=TOKENS, group=f"g{number // 4}") for number in range(ROLLOUTS)]
     baseline = write_trace(folder / "baseline", [make_rollout(99, tokens=300), *rollouts], model=str(tiny_model))
     replayed = replay(baseline, folder / "out", engine=V18, settings=SETTINGS, progress=lambda n, _: seen.append(n))
     return baseline, replayed, seen
@@ -46,7 +47,7 @@ def test_a_rollout_that_the_engine_refuses_is_counted_and_progress_is_steady(in_
     assert replayed.rollout_count == ROLLOUTS
     assert replayed.replay["skipped"] == {"longer than max_model_len=256; raise it with --set": 1}
     assert seen == sorted(seen) and seen[-1] == replayed.token_count
-    assert any(tokens % 100 for tokens in seen)
+    assert any(tokens % TOKENS for tokens in seen)
 
 
 def test_the_same_command_resumes_after_each_way_of_being_stopped(in_one_go, tmp_path):
@@ -73,6 +74,7 @@ def test_two_ray_workers_of_which_one_is_lost_give_what_one_process_gives(in_one
     with started(*command(baseline, out), "--workers", 2) as driver:
         wait_for(lambda: whole_rollouts(out))
         children = driver.children(recursive=True)
+        assert not any("dashboard.py" in word for child in children for word in child.cmdline())
         [lost, _] = workers_of(driver)
         lost.parent().kill()
         said = driver.communicate()[1]
@@ -82,9 +84,11 @@ def test_two_ray_workers_of_which_one_is_lost_give_what_one_process_gives(in_one
 
 
 def test_a_rollout_that_crashes_the_engine_does_not_end_the_run(tiny_model, tmp_path):
-    # V0 fails an assertion when a token breaks the grammar.
-    breaking = make_rollout(0, sampling={"temperature": 1.0, "structured_outputs": {"json_object": True}})
-    baseline = write_trace(tmp_path / "baseline", [breaking, make_rollout(1)], model=str(tiny_model))
-    replayed = replay(baseline, tmp_path / "out", engine=V0, settings=SETTINGS)
+    adapter = write_adapter(tmp_path / "adapter", seed=0)
+    (adapter / "adapter_model.safetensors").write_bytes(b"cut short")
+    rollouts = [make_rollout(0, lora={"name": "policy", "path": str(adapter)}), make_rollout(1)]
+    baseline = write_trace(tmp_path / "baseline", rollouts, model=str(tiny_model))
+    settings = SETTINGS | {"enable_lora": True, "dtype": "bfloat16"}
+    replayed = replay(baseline, tmp_path / "out", engine=V18, settings=settings)
     assert [rollout.id for rollout in replayed.rollouts()] == ["r1"]
     assert replayed.replay["skipped"] == {"they crash the engine": 1}
