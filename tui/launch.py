@@ -9,6 +9,9 @@ from typing import Any
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 
+# One repaint makes thousands, which Python's default would collect several times over.
+_OBJECTS_PER_COLLECTION = 20_000
+
 
 def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
@@ -31,6 +34,7 @@ def browse(
     from rolltape.tui.vocabulary import named_vocabulary
 
     gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
     vocabulary = named_vocabulary(tokenizer) if tokenizer else None
     browser = Browser(partial(Session.open, baseline, candidate, vocabulary, **comparing), theme)
