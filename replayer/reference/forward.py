@@ -1,7 +1,9 @@
 """Computes the logits behind generated tokens, a few rows at a time. Runs inside the reference's environment."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -9,13 +11,20 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from rolltape.replayer.reference.attention import TreeAttention, can_attend_by_window
+from rolltape.replayer.reference.model import to_device
 from rolltape.replayer.reference.tree import Tree, build_tree
 from rolltape.traces.columns import Array, offsets_of
 
-# Tokens in one pass through the body. A CPU is fastest while activations stay in its cache; a GPU wants more.
-WINDOW = {"cpu": 384, "cuda": 4096}
+# Tokens that attend together. Each is scored against all of the window's keys, its own ancestors or not.
+WINDOW = {"cpu": 128, "cuda": 4096}
+# Tokens in one pass through the body. Matrices with fewer rows multiply more slowly.
+PASS = {"cpu": 2048, "cuda": 4096}
+# A sequence of such a length that shares little runs by itself, since attention is faster without a mask.
+ALONE = range(1024, 16_384)
 # Logits that exist at once: 128 MiB in float32, whatever the vocabulary.
 HEAD_VALUES = 2**25
+_TOKEN_BY_TOKEN = ["self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
 
 # Token ids, and the index of the first one to predict.
 Span = tuple[Array, int]
@@ -25,19 +34,19 @@ Span = tuple[Array, int]
 def logits_of(model: Any, spans: Sequence[Span]) -> Iterator[tuple[Array, Any]]:
     """Yields float32 logits, with the numbers of the tokens that they predict, counted through all spans."""
     starts = offsets_of(np.array([len(ids) - first for ids, first in spans], np.int64))
+    alone = np.ones(len(spans), bool)
     if _can_share(model, max(len(ids) for ids, _ in spans)):
-        tree = build_tree([ids[:-1] for ids, _ in spans])
-        nodes = np.concatenate([path[first - 1 :] for path, (_, first) in zip(tree.paths, spans, strict=True)])
-        yield from _tree_logits(model, tree, nodes)
-        return
-    for start, (ids, first) in zip(starts, spans, strict=False):
-        inputs = {"input_ids": to_device(model, ids[None, :-1]), "use_cache": False}
-        rows = np.arange(first - 1, len(ids) - 1)
-        yield from _run(model, inputs, rows, start + np.arange(len(rows)))
-
-
-def to_device(model: Any, indices: Array) -> Any:
-    return torch.as_tensor(indices.astype(np.int64), device=model.device)
+        shares = build_tree([ids[:-1] for ids, _ in spans]).shares()
+        alone = (shares < 0.02) & [len(ids) in ALONE for ids, _ in spans]
+    if together := np.flatnonzero(~alone).tolist():
+        tree = build_tree([spans[index][0][:-1] for index in together])
+        nodes = np.concatenate([path[spans[index][1] - 1 :] for index, path in zip(together, tree.paths, strict=True)])
+        yield from _tree_logits(model, tree, nodes, np.flatnonzero(np.repeat(~alone, np.diff(starts))))
+    for index in np.flatnonzero(alone).tolist():
+        ids, first = spans[index]
+        input_ids, rows = to_device(model, ids[None, :-1]), np.arange(first - 1, len(ids) - 1)
+        output = _body(model, rows, input_ids=input_ids, use_cache=False)
+        yield from _head(model, input_ids, output, rows, starts[index] + np.arange(len(rows)))
 
 
 def _can_share(model: Any, longest: int) -> bool:
@@ -55,25 +64,28 @@ def _can_share(model: Any, longest: int) -> bool:
     )
 
 
-def _tree_logits(model: Any, tree: Tree, nodes: Array) -> Iterator[tuple[Array, Any]]:
-    """Walks the tree a window at a time; between windows, the cache keeps only the ancestors of what is to come."""
+def _tree_logits(model: Any, tree: Tree, nodes: Array, numbers: Array) -> Iterator[tuple[Array, Any]]:
+    """Walks the tree in passes; between them, the cache keeps only the ancestors of what is to come."""
     order = np.argsort(nodes, kind="stable")
-    nodes = nodes[order]
+    nodes, numbers = nodes[order], numbers[order]
     cache, cached = DynamicCache(), np.empty(0, np.int64)
     # transformers renamed this argument.
     cache_name = "cache" if "cache" in inspect.signature(model.get_decoder().forward).parameters else "past_key_values"
-    for start, end in tree.windows(WINDOW[model.device.type]):
-        window = np.arange(start, end)
-        keys = np.concatenate([cached, window])
+    for together in _passes(model, tree):
+        start, end = together[0][0], together[-1][1]
+        keys = np.concatenate([cached, np.arange(start, end)])
+        attention = TreeAttention(model, tree, together, keys)
         inputs = {
-            "input_ids": to_device(model, tree.token_ids[None, window]),
-            "position_ids": to_device(model, tree.depths[None, window]),
-            "attention_mask": _ancestor_mask(model, window, keys, tree.ends[keys]),
+            "input_ids": to_device(model, tree.token_ids[None, start:end]),
+            "position_ids": to_device(model, tree.depths[None, start:end]),
+            "attention_mask": attention.mask,
             "use_cache": True,
             cache_name: cache,
         }
         wanted = slice(*np.searchsorted(nodes, [start, end]))
-        yield from _run(model, inputs, nodes[wanted] - start, order[wanted])
+        with attention.by_window():
+            output = _body(model, nodes[wanted] - start, **inputs)
+        yield from _head(model, inputs["input_ids"], output, nodes[wanted] - start, numbers[wanted])
         kept = np.flatnonzero(tree.ends[keys] > end)
         if len(kept) < len(keys):
             for layer in cache.layers:
@@ -81,22 +93,48 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array) -> Iterator[tuple[Array, 
         cached = keys[kept]
 
 
-def _ancestor_mask(model: Any, queries: Array, keys: Array, ends: Array) -> Any:
-    query, key, end = (to_device(model, nodes) for nodes in (queries[:, None], keys, ends))
-    mask = torch.zeros(len(queries), len(keys), dtype=model.dtype, device=model.device)
-    return mask.masked_fill_((key > query) | (query >= end), torch.finfo(model.dtype).min)[None, None]
+def _passes(model: Any, tree: Tree) -> Iterator[list[tuple[int, int]]]:
+    window, most = WINDOW[model.device.type], PASS[model.device.type]
+    if not can_attend_by_window(model):
+        yield from ([whole] for whole in tree.windows(min(4 * window, most)))
+        return
+    together: list[tuple[int, int]] = []
+    for start, end in tree.windows(window):
+        if together and end - together[0][0] > most:
+            yield together
+            together = []
+        together.append((start, end))
+    yield together
 
 
-def _run(model: Any, inputs: dict[str, Any], rows: Array, numbers: Array) -> Iterator[tuple[Array, Any]]:
-    """Runs the body once, then the head on `rows` of its output in slices."""
-    decoder = model.get_decoder()
-    output = decoder(**inputs)
+def _body(model: Any, rows: Array, **inputs: Any) -> Any:
+    """Of its output only `rows` are right: from all others, the last layer needs just the keys and values."""
+    decoder, index = model.get_decoder(), to_device(model, np.unique(rows))
+
+    def at_rows(forward: Callable[[Any], Any], hidden: Any) -> Any:
+        if hidden.shape[:-1] != inputs["input_ids"].shape:
+            return forward(hidden)
+        found = forward(hidden[:, index.to(hidden.device)])
+        return found.new_zeros(*hidden.shape[:2], found.shape[2]).index_copy_(1, index.to(found.device), found)
+
+    # A recurrent state may mix tokens after any of these, and remote code may run its layers in a loop.
+    is_plain = _can_share(model, 0) and type(model).__module__.startswith("transformers.")
+    last = dict(decoder.layers[-1].named_modules()) if is_plain and hasattr(decoder, "layers") else {}
+    with ExitStack() as stack:
+        for name in _TOKEN_BY_TOKEN:
+            if type(last.get(name)) is torch.nn.Linear:
+                stack.enter_context(patch.object(last[name], "forward", partial(at_rows, last[name].forward)))
+        return decoder(**inputs)
+
+
+def _head(model: Any, input_ids: Any, output: Any, rows: Array, numbers: Array) -> Iterator[tuple[Array, Any]]:
+    """Runs the head on `rows` of the body's output, in slices."""
     hidden = output.last_hidden_state
     size = max(1, HEAD_VALUES // model.config.get_text_config().vocab_size)
     for start in range(0, len(rows), size):
         index = rows[start : start + size]
         output.last_hidden_state = hidden[:, index]
         # Through the model's own forward, which may scale or cap the logits, with the body's work already done.
-        with patch.object(decoder, "forward", return_value=output):
-            logits = model(input_ids=inputs["input_ids"][:, index], use_cache=False).logits
+        with patch.object(model.get_decoder(), "forward", return_value=output):
+            logits = model(input_ids=input_ids[:, index], use_cache=False).logits
         yield numbers[start : start + size], logits[0].float()

@@ -11,7 +11,7 @@ from rolltape.recorder.plain import dotted, plain
 from rolltape.replayer import identity
 from rolltape.replayer.checkpoints import is_adapter
 from rolltape.replayer.job import Job, Reporter
-from rolltape.replayer.reference.forward import WINDOW
+from rolltape.replayer.reference.forward import PASS
 from rolltape.replayer.reference.model import (
     DEVICE,
     dtype_name,
@@ -29,7 +29,7 @@ from rolltape.traces.engine import Engine
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
 
-_BATCH_WINDOWS = 8
+_BATCH_PASSES = 4
 
 
 def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
@@ -108,7 +108,7 @@ class _Part:
 
     def run(self, results: Results) -> None:
         pieces = (piece for rollout in self.job.rollouts() for piece in pieces_of(rollout) if self._takes(piece))
-        for batch in batches_of(pieces, _BATCH_WINDOWS * WINDOW[DEVICE]):
+        for batch in batches_of(pieces, _BATCH_PASSES * PASS[DEVICE]):
             top_k = max(map(self._top_k, (piece.rollout for piece in batch)))
             temperatures = [temperature_of(piece.rollout.sampling) for piece in batch]
             scored = score(self.model, [piece.span for piece in batch], temperatures, top_k, self.reporter.progress)

@@ -17,6 +17,11 @@ class Tree:
     ends: Array  # [nodes]; where the node's descendants end
     paths: list[Array]  # for each sequence, the node of each of its tokens
 
+    def shares(self) -> Array:
+        """For each sequence, the share of its tokens that another has too."""
+        is_shared = np.bincount(np.concatenate(self.paths)) > 1
+        return np.array([is_shared[path].mean() for path in self.paths])
+
     def windows(self, size: int) -> Iterator[tuple[int, int]]:
         """Ranges of at most `size` nodes, ended early where a branch begins: less is then attended to in vain."""
         start, count = 0, len(self.token_ids)
