@@ -14,6 +14,7 @@ from rolltape.replayer.reference.settings import ModelSettings
 
 TEMPERATURE = 0.8
 BATCH = 8
+RUNS = 3  # in turns; the best of each counts
 
 
 def workloads():
@@ -35,6 +36,7 @@ def workloads():
     yield "conversation of 4 turns", turns
     yield "no sharing, mixed lengths", [(tokens(128 + n), 128) for n in mixed_lengths(8)]
     yield "no sharing, equal lengths", [(tokens(256), 128) for _ in range(8)]
+    yield "no sharing, one of 3,072 tokens", [(tokens(3072), 1024)]
 
 
 @torch.inference_mode()
@@ -60,9 +62,9 @@ def shared(model, spans):
 
 
 def timed(function, *arguments):
-    wall, cpu = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
     result = np.concatenate(function(*arguments))
-    return result, time.perf_counter() - wall, time.process_time() - cpu
+    return time.perf_counter() - began, result
 
 
 def speed(name):
@@ -70,13 +72,12 @@ def speed(name):
     for function in (padded, shared):
         function(model, [(np.arange(64), 32)])
     print(f"{name}, {model.dtype}, {model.device}, {torch.get_num_threads()} threads; generated tokens a second\n")
-    print("| Workload | Padded batch | rolltape | Ratio | Ratio of CPU time | Largest difference |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Workload | Padded batch | rolltape | Ratio | Largest difference |\n|---|--:|--:|--:|--:|")
     for title, spans in workloads():
-        (theirs, their_wall, their_cpu), (ours, our_wall, our_cpu) = (timed(f, model, spans) for f in (padded, shared))
-        rates = f"{len(ours) / their_wall:.0f} | {len(ours) / our_wall:.0f}"
-        ratios = f"{their_wall / our_wall:.2f} | {their_cpu / our_cpu:.2f}"
-        print(f"| {title} | {rates} | {ratios} | {np.abs(ours - theirs).max():.0e} |", flush=True)
+        runs = [timed(function, model, spans) for _ in range(RUNS) for function in (padded, shared)]
+        (their_time, theirs), (our_time, ours) = (min(runs[side::2], key=lambda run: run[0]) for side in (0, 1))
+        rates = f"{len(ours) / their_time:.0f} | {len(ours) / our_time:.0f} | {their_time / our_time:.2f}"
+        print(f"| {title} | {rates} | {np.abs(ours - theirs).max():.0e} |", flush=True)
 
 
 def memory():

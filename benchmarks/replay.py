@@ -3,13 +3,16 @@
 python -m benchmarks.replay [forced] [score]
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 from benchmarks.engine_runs import run_in_engine
+from rolltape.replayer.reference.tree import build_tree
 from tests.support import MODEL, make_rollout, write_trace
 
 ALTERNATIVES = {"forced": "plain generation", "score": "`prompt_logprobs`"}
@@ -40,6 +43,23 @@ def workloads():
     }
 
 
+def flop_bound(pairs):
+    """The multiplications of `prompt_logprobs`, over those of each prefix once and the head at generated positions."""
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    shared_heads = config["num_key_value_heads"] / config["num_attention_heads"]
+    body = layers * hidden * (2 * hidden * (1 + shared_heads) + 3 * config["intermediate_size"])
+    head = hidden * config["vocab_size"]
+
+    def cost(depths, scored):
+        return body * len(depths) + 2 * layers * hidden * depths.sum() + head * scored
+
+    sequences = [np.concatenate(pair) for pair in pairs]
+    every = np.concatenate([np.arange(len(ids)) for ids in sequences])
+    needed = build_tree([ids[:-1] for ids in sequences]).depths
+    return cost(every, len(every)) / cost(needed, sum(len(ids) for _, ids in pairs))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         folder, counts = Path(scratch), {}
@@ -49,8 +69,9 @@ if __name__ == "__main__":
                 for number, (prompt, ids) in enumerate(pairs)
             ]
             counts[name] = write_trace(folder / "workloads" / name, rollouts).token_count
-        print("| mode | workload | alternative | its tokens/s | rolltape | ratio |\n|---|---|---|---|---|---|")
+        print("| mode | workload | alternative | its tokens/s | rolltape | ratio | bound |\n" + "|---" * 7 + "|")
         for mode in sys.argv[1:] or ALTERNATIVES:
             for name, (theirs, ours) in list(run_in_engine("replay_rates.py", folder, mode, MODEL).items())[1:]:
                 rates = f"{counts[name] / theirs:.0f} | {counts[name] / ours:.0f} | {theirs / ours:.2f}"
-                print(f"| {mode} | {name} | {ALTERNATIVES[mode]} | {rates} |")
+                bound = flop_bound(workloads()[name]) if mode == "score" else 1
+                print(f"| {mode} | {name} | {ALTERNATIVES[mode]} | {rates} | {bound:.2f} |")

@@ -12,6 +12,8 @@ from rolltape.replayer.vllm_backend.scoring import Scorer
 from rolltape.replayer.vllm_backend.timeline import Timeline
 from rolltape.traces.reader import Trace
 
+RUNS = 2
+
 
 def alternative(engine, rollouts, mode):
     """Plain generation of as many tokens, with logprobs as a trainer asks; or `prompt_logprobs`."""
@@ -30,12 +32,13 @@ def alternative(engine, rollouts, mode):
 
 
 def timed(engine, workloads, run):
-    seconds = {}
-    for name, rollouts in workloads.items():
+    """The best of a few runs of each."""
+    seconds = dict.fromkeys(workloads, float("inf"))
+    for name, rollouts in list(workloads.items()) * RUNS:
         engine.front.reset_prefix_cache()
         began = time.perf_counter()
         run(rollouts)
-        seconds[name] = time.perf_counter() - began
+        seconds[name] = min(seconds[name], time.perf_counter() - began)
     return seconds
 
 
