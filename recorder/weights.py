@@ -107,8 +107,10 @@ class WeightVersions:
         facts = self._probe(known.fingerprint) if self._known and not known.failure else known
         if facts.failure and not known.failure:
             raise RuntimeError(f"the weights could not be read: {facts.failure}")
-        self._known = replace(facts, label=None, weights_digest=facts.weights_digest or known.weights_digest)
-        changed = facts.fingerprint != known.fingerprint or bool(self._changed_adapter)
+        # The probe leaves the digests out while the weights are the known ones.
+        same = facts.fingerprint == known.fingerprint
+        self._known = replace(known if same else facts, label=None, loads=facts.loads)
+        changed = not same or bool(self._changed_adapter)
         if changed or facts.loads != known.loads or self._declared is not None:
             self.version = self.version + 1 if self._declared is None else self._declared
             prefix_cache_kept = self._caches_prefixes and self._cache_used
@@ -118,6 +120,7 @@ class WeightVersions:
                 exact=exact,
                 changed=changed,
                 weights_digest=self._known.weights_digest,
+                part_digests=self._known.part_digests,
                 running=running,
                 cache_cleared=not self._cache_used,
                 prefix_cache_kept=prefix_cache_kept,

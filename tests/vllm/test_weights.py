@@ -40,6 +40,8 @@ def test_each_way_of_updating_makes_one_version_at_the_exact_token(updated):
         "load_weights",
     ]
     assert all(update["exact"] and update["cached_kv_outlived"] for update in details(trace, "weights"))
+    loaded, restored, again = (update["part_digests"] for update in details(trace, "weights"))
+    assert loaded == again != restored == trace.engine.part_digests
     assert details(trace, "label") == [{"label": "40"}, {"label": "final"}]
     assert len(details(trace, "cache_reset")) == 2
     if engine != V0:  # whose CPU build has no prefix cache
