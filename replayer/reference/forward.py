@@ -71,40 +71,31 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array, numbers: Array) -> Iterat
     cache, cached = DynamicCache(), np.empty(0, np.int64)
     # transformers renamed this argument.
     cache_name = "cache" if "cache" in inspect.signature(model.get_decoder().forward).parameters else "past_key_values"
-    for together in _passes(model, tree):
-        start, end = together[0][0], together[-1][1]
+    window, most = WINDOW[model.device.type], PASS[model.device.type]
+    if not can_attend_by_window(model):
+        window = most = min(4 * window, most)
+    for start, end in tree.windows(most, 0, len(tree.ends)):
         keys = np.concatenate([cached, np.arange(start, end)])
-        attention = TreeAttention(model, tree, together, keys)
+        kept = np.flatnonzero(tree.ends[keys] > end)
+        attention = TreeAttention(model, tree, list(tree.windows(window, start, end)), keys)
         inputs = {
             "input_ids": to_device(model, tree.token_ids[None, start:end]),
             "position_ids": to_device(model, tree.depths[None, start:end]),
             "attention_mask": attention.mask,
-            "use_cache": True,
-            cache_name: cache,
+            "use_cache": False,
         }
+        if len(cached) or len(kept):
+            inputs |= {"use_cache": True, cache_name: cache}
         wanted = slice(*np.searchsorted(nodes, [start, end]))
         with attention.by_window():
             output = _body(model, nodes[wanted] - start, **inputs)
         yield from _head(model, inputs["input_ids"], output, nodes[wanted] - start, numbers[wanted])
-        kept = np.flatnonzero(tree.ends[keys] > end)
-        if len(kept) < len(keys):
+        if not len(kept):
+            cache = DynamicCache()
+        elif len(kept) < len(keys):
             for layer in cache.layers:
                 layer.keys, layer.values = layer.keys[:, :, kept], layer.values[:, :, kept]
         cached = keys[kept]
-
-
-def _passes(model: Any, tree: Tree) -> Iterator[list[tuple[int, int]]]:
-    window, most = WINDOW[model.device.type], PASS[model.device.type]
-    if not can_attend_by_window(model):
-        yield from ([whole] for whole in tree.windows(min(4 * window, most)))
-        return
-    together: list[tuple[int, int]] = []
-    for start, end in tree.windows(window):
-        if together and end - together[0][0] > most:
-            yield together
-            together = []
-        together.append((start, end))
-    yield together
 
 
 def _body(model: Any, rows: Array, **inputs: Any) -> Any:

@@ -22,16 +22,15 @@ class Tree:
         is_shared = np.bincount(np.concatenate(self.paths)) > 1
         return np.array([is_shared[path].mean() for path in self.paths])
 
-    def windows(self, size: int) -> Iterator[tuple[int, int]]:
+    def windows(self, size: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Ranges of at most `size` nodes, ended early where a branch begins: less is then attended to in vain."""
-        start, count = 0, len(self.token_ids)
-        while start + size < count:
-            middle = start + (size + 1) // 2
-            shallowest = int(self.depths[middle : start + size + 1].argmin())
-            end = middle + shallowest if shallowest else start + size
+        while start + size < stop:
+            depths = self.depths[start + (size + 1) // 2 : start + size + 1]
+            early = int(depths[::-1].argmin())
+            end = start + size - (early if early < len(depths) - 1 else 0)
             yield start, end
             start = end
-        yield start, count
+        yield start, stop
 
 
 def build_tree(sequences: Sequence[Array]) -> Tree:
