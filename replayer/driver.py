@@ -108,7 +108,7 @@ class _Run:
         self._skipped = {name: rollout.unreplayable for name, rollout in selected.items() if rollout.unreplayable}
         self._done = output.settle(path)
         self._crashed_before = any(attempt.crashed for attempt in self._ledger.attempts())
-        self._crashes = 0
+        self._crashes: list[Crash] = []
 
     def complete(self, tasks: list[Task]) -> None:
         if self._done:
@@ -136,6 +136,8 @@ class _Run:
         reasons = self._ledger.skipped() | self._skipped
         lacking = (name for name in self._selected if name not in self._done)
         skipped = Counter(reasons.get(name, "the engine returned nothing for them") for name in lacking)
+        if not self._done and self._crashes:
+            raise self._error(self._crashes[-1])
         if not self._done:
             raise RolltapeError(f"no rollout could be replayed: {scrub('; '.join(list(skipped)[:3]))}.")
         return {
@@ -160,9 +162,9 @@ class _Run:
 
     def _after(self, crash: Crash) -> list[Task]:
         """Halves what is left of a task until the rollout that kills the engine stands alone."""
-        self._crashes += 1
+        self._crashes.append(crash)
         halving = self._suspects_rollout(crash)
-        if not crash.was_ready or self._crashes > (_MAX_CRASHES if halving else _MAX_LOST_WORKERS):
+        if not crash.was_ready or len(self._crashes) > (_MAX_CRASHES if halving else _MAX_LOST_WORKERS):
             raise self._error(crash)
         self._say(f"warning: {crash.message}\nTrying its rollouts again.")
         left = self._unfinished([crash.task])
