@@ -136,7 +136,7 @@ class V1Adapter(Adapter):
             return
         # Nearly always, each request still in the engine got the one token in its row.
         if (
-            (count != len(rows) and count != len(rows) - self._rows_past_their_end(sampled))
+            (count != len(rows) and count != len(rows) - self._rows_past_their_end(rows))
             or len(logprobs[0]) != len(rows)
             or scheduled.scheduled_spec_decode_tokens
         ):
@@ -147,17 +147,18 @@ class V1Adapter(Adapter):
             rows = self._rows = list(rows)
         self.recording.step(rows, scheduled.rolltape_version, logprobs[0], logprobs[1], logprobs[2])
 
-    def _rows_past_their_end(self, sampled: Any) -> int:
+    def _rows_past_their_end(self, rows: list[str]) -> int:
         """Asynchronous scheduling samples once more for a request that has just ended."""
         names = (end[0] for end in self._last_ends)
-        return sum(name in sampled.req_id_to_index and name not in self.recording.flights for name in names)
+        return sum(name in rows and name not in self.recording.flights for name in names)
 
     def _delivered_rows(self, replies: Any, sampled: Any) -> list[str | None]:
         """Leaves out what the scheduler discarded: samples from partial prefills, rejected drafts, stale steps."""
         first_rows = getattr(sampled.logprobs, "cu_num_generated_tokens", None)
         rows: list[str | None] = [None] * len(sampled.logprobs[0])
+        row_of = {name: row for row, name in enumerate(sampled.req_ids)}
         for name, count in _delivered(replies):
-            row = sampled.req_id_to_index[name]
+            row = row_of[name]
             if first_rows:
                 rows[first_rows[row] : first_rows[row] + count] = [name] * count
             elif count == 1:
