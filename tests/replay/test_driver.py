@@ -1,9 +1,12 @@
 """The driver, with real worker processes against a toy server."""
 
 import os
+import re
+import shlex
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -148,6 +151,19 @@ def test_another_model_on_the_server_is_an_error(server, tmp_path):
         replay(toy_trace(tmp_path / "baseline", model="other"), tmp_path / "out", engine=server.url)
 
 
+def documented(marker, server):
+    """The example on the replay page that holds `marker`, with the toy server for its engine."""
+    page = (Path(__file__).parents[2] / "docs" / "replay.md").read_text()
+    [line] = re.findall(rf"^(?:\w+=\S+ )?rolltape (replay .*{marker}.*)", page, re.M)
+    return shlex.split(re.sub(r"(?<=--engine )\S+", server.url, line))
+
+
+@pytest.mark.parametrize("marker", ["--ray", "http://"])
+def test_the_examples_on_the_page(server, baseline, tmp_path, marker):
+    cli(*documented(marker, server), cwd=tmp_path)
+    assert_reproduces(Trace(tmp_path / "candidate"), baseline)
+
+
 def test_a_trace_is_read_from_object_storage(server, baseline, tmp_path, monkeypatch):
     import pyarrow.fs
     from moto.server import ThreadedMotoServer
@@ -160,12 +176,13 @@ def test_a_trace_is_read_from_object_storage(server, baseline, tmp_path, monkeyp
     try:
         endpoint = "http://{}:{}".format(*storage.get_host_and_port())
         bucket = pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region="us-east-1", allow_bucket_creation=True)
-        bucket.create_dir("runs")
-        pyarrow.fs.copy_files(baseline.location, "runs/baseline", destination_filesystem=bucket)
-        url = f"s3://runs/baseline?region=us-east-1&endpoint_override={endpoint}"
-        cli("replay", url, "-o", tmp_path / "out", "--engine", server.url)
-        assert_reproduces(Trace(tmp_path / "out"), baseline)
-        cli("diff", url, tmp_path / "out")
-        assert "there is no trace" in cli("info", url.replace("baseline", "absent"), code=2).stderr
+        bucket.create_dir("bucket")
+        pyarrow.fs.copy_files(baseline.location, "bucket/run-7", destination_filesystem=bucket)
+        command = documented("s3://", server)
+        command[1] = url = f"{command[1]}?region=us-east-1&endpoint_override={endpoint}"
+        cli(*command, cwd=tmp_path)
+        assert_reproduces(Trace(tmp_path / "candidate"), baseline)
+        cli("diff", url, tmp_path / "candidate")
+        assert "there is no trace" in cli("info", url.replace("run-7", "absent"), code=2).stderr
     finally:
         storage.stop()
