@@ -22,6 +22,7 @@ from vllm.v1.request import RequestStatus
 
 import rolltape
 from rolltape.recorder.hooks import around
+from rolltape.recorder.tape import FLUSH_SECONDS
 
 WARM_UP_STEPS, STEPS = 300, 12_000
 DUMPS = {"json": lambda row: json.dumps(row).encode() + b"\n", "orjson": orjson.dumps, "pickle": pickle.dumps}
@@ -56,23 +57,19 @@ def clocks_around(install_hooks, owner, *names):
     return inner, Clock(owner, *names), Clock(owner, *names)
 
 
-def other_threads():
-    return time.process_time() - time.thread_time()
+def cpu_seconds(threads):
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads if thread.exists()) / 1e9
 
 
-def idle_rate(llm):
-    """vLLM's own threads poll. This is their CPU time per second, before anything has been recorded."""
-    before, began = other_threads(), time.monotonic()
-    sum(map(len, paced(DrivenEngine(llm), 1000)))
-    return (other_threads() - before) / (time.monotonic() - began)
-
-
-def hook_cost(llm, clocks, idle, folder, top_k):
+def hook_cost(llm, clocks, folder, top_k):
     def spent():
         # Less what a clock itself costs.
         hooks = sum(2 * outer.seconds - inner.seconds - outermost.seconds for inner, outer, outermost in clocks)
-        return hooks, other_threads(), idle * time.monotonic()
+        return hooks, time.process_time() - time.thread_time(), cpu_seconds(vllms_own)
 
+    rolltape.stop_recording(llm)
+    # They poll, with or without a recording.
+    vllms_own = [thread for thread in Path("/proc/self/task").iterdir() if int(thread.name) != os.getpid()]
     engine = DrivenEngine(llm, top_k)
     rolltape.start_recording(folder / f"top-{top_k}", llm, top_k=top_k)
     sum(map(len, paced(engine, WARM_UP_STEPS)))
@@ -81,7 +78,7 @@ def hook_cost(llm, clocks, idle, folder, top_k):
     rolltape.stop_recording(llm)
     hooks, threads, polling = (1e6 * (after - earlier) / tokens for earlier, after in zip(before, spent(), strict=True))
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-    return {"rolltape": hooks + threads - polling, "of which on the engine's thread": hooks, "vLLM's polling": polling}
+    return {"rolltape": hooks + threads - polling, "of which on the engine's thread": hooks}
 
 
 def dump_costs(llm, folder, top_k):
@@ -89,7 +86,7 @@ def dump_costs(llm, folder, top_k):
     engine, rows = DrivenEngine(llm, top_k), defaultdict(lambda: {"token_ids": [], "logprobs": [], "top_logprobs": []})
     prompt, collecting, encoding, tokens = list(range(1000, 1000 + PROMPT)), 0.0, defaultdict(float), 0
     with (folder / "dump").open("wb") as file:
-        for outputs in paced(engine, STEPS // 4):
+        for outputs in paced(engine, STEPS // 6):
             began, ended = time.thread_time(), []
             for output in outputs:
                 row, (ids, logprobs) = rows[output.request_id], output.new_logprobs[:2]
@@ -113,20 +110,24 @@ def dump_costs(llm, folder, top_k):
     return with_collecting | {f"{name}, encoding only": cost for name, cost in alone.items()}
 
 
-def real_throughput(llm, folder, pairs=40):
-    """Short runs in turn with and without a recording, on the same seeds, so that the machine's drift cancels."""
-    chat = [[{"role": "user", "content": f"Explain tides in detail, for {who}."}] for who in ("a child", "experts")]
-    seconds = defaultdict(list)
+def real_throughput(llm, folder, pairs=25):
+    """Short runs in turn with and without the hooks, on the same prompts, so that the machine's drift cancels."""
+    scheduler, seconds = llm.llm_engine.engine_core.engine_core.scheduler, defaultdict(list)
+    prompts = [{"prompt_token_ids": [first] * 32} for first in range(10, 26)]
+    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True, logprobs=0)
+    rolltape.start_recording(folder / "runs", llm)
+    hooks = {name: hook for name, hook in vars(scheduler).items() if callable(getattr(type(scheduler), name, None))}
     for number in range(pairs + 1):
         for recorded in (number % 2, 1 - number % 2):
-            rolltape.start_recording(folder / "runs", llm) if recorded else rolltape.stop_recording(llm)
-            time.sleep(0.1)
+            for name, hook in hooks.items():
+                setattr(scheduler, name, hook if recorded else getattr(type(scheduler), name).__get__(scheduler))
+            time.sleep(FLUSH_SECONDS)  # so that the last run's writing does not fall in this one
             began = time.perf_counter()
-            llm.chat(chat, SamplingParams(n=8, max_tokens=40, logprobs=0, seed=number), use_tqdm=False)
+            llm.generate(prompts, params, use_tqdm=False)
             seconds[recorded].append(time.perf_counter() - began)
     ratios = [without / recorded for without, recorded in zip(seconds[0][1:], seconds[1][1:], strict=True)]
     margin = 2 * statistics.stdev(ratios) / pairs**0.5
-    return {"mean": statistics.fmean(ratios), "margin": margin, "median": statistics.median(ratios)}
+    return {"mean": statistics.fmean(ratios), "margin": margin, "step": 10 * statistics.median(seconds[0])}
 
 
 def real_rollouts(llm, folder):
@@ -138,12 +139,9 @@ def real_rollouts(llm, folder):
 
 def costs(llm, folder, attaching):
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    rolltape.stop_recording(llm)
-    idle = idle_rate(llm)
-    scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     start = partial(rolltape.start_recording, folder / "warm-up", llm)
     hooked = clocks_around(start, scheduler, "add_request", "schedule", "update_from_output")
-    ours = {top_k: hook_cost(llm, [attaching, hooked], idle, folder, top_k) for top_k in (0, 5)}
+    ours = {top_k: hook_cost(llm, [attaching, hooked], folder, top_k) for top_k in (0, 5)}
     return {top_k: found | dump_costs(llm, folder, top_k) for top_k, found in ours.items()}
 
 

@@ -55,7 +55,7 @@ class Index:
                 self._add(trace.read(chunk))
             if frame:
                 self._read_frames.add(frame)
-        self.engine, self.finished = trace.engine, trace.finished and bool(trace.sources)
+        self.engine, self.finished = trace.engine, not trace.may_grow
 
     def twins(self, logged: Logged, taken: Container[str]) -> list[Recorded]:
         """The rollouts with the same prompt and completion."""
