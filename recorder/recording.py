@@ -27,6 +27,8 @@ from rolltape.traces.schema import PARTIAL
 
 _ANY_LENGTH = 2**31 - 1
 _CORRECTABLE_ENDS = 4096
+# From a worker in another process, each step's request ids are new strings.
+_NEW_ROW_BYTES = 100
 
 
 class Recording:
@@ -50,6 +52,7 @@ class Recording:
         self._keys = itertools.count()
         self._correctable = OrderedDict[Any, End]()
         self._last_prompt: tuple[Any, bytes, str, bool] = (None, b"", "", False)
+        self._last_rows: Sequence[Hashable] = ()
         self._stopped: str | None = None
         self._closed = False
         self.active = True  # neither closed nor stopped
@@ -101,7 +104,9 @@ class Recording:
             token_ids, logprobs = token_ids[:, : MAX_TOP_K + 1], logprobs[:, : MAX_TOP_K + 1]
         ranks = np.asarray(ranks, np.int32).tobytes() if self.settings.top_k else None
         token_ids = token_ids.tobytes()
-        self.tape.put((rows, version, token_ids, logprobs.tobytes(), ranks), 2 * len(token_ids) + 12 * len(rows))
+        size = 2 * len(token_ids) + len(rows) * (8 if rows is self._last_rows else _NEW_ROW_BYTES)
+        self._last_rows = rows
+        self.tape.put((rows, version, token_ids, logprobs.tobytes(), ranks), size)
 
     def preempted(self, handle: Any, position: int) -> None:
         if flight := self.flights.get(handle):
