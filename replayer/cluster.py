@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from rolltape.replayer.output import REPORTS
 from rolltape.replayer.plan import Task
 from rolltape.replayer.process import POLL_SECONDS, Crash, run_task
 from rolltape.replayer.selection import Selected
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.schema import REPORTS_FOLDER
 
 # A local cluster listens on the loopback interface only, and reports to nobody.
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -113,7 +113,7 @@ def _gpus_per_engine(task: Task) -> int:
 
 
 def _run_on_node(task: Task) -> Crash | RolltapeError | None:
-    if not (Path(task.job.output) / REPORTS).is_dir():
+    if not (Path(task.job.output) / REPORTS_FOLDER).is_dir():
         return RolltapeError(f"{os.uname().nodename} cannot see {task.job.output}. Write to a shared file system.")
     try:
         return run_task(task)

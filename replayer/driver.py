@@ -23,6 +23,7 @@ from rolltape.replayer.selection import Selected, select
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.manifest import update_manifest
 from rolltape.traces.reader import Trace
+from rolltape.traces.schema import REPORTS_FOLDER
 from rolltape.traces.secrets import scrub
 
 # These may change between a run and its resumption: they do not bear on the result.
@@ -64,7 +65,7 @@ def replay(
             say(f"Interrupted. {_RESUME}")
             raise
         update_manifest(path, replay=notes | run.result())
-        shutil.rmtree(path / output.REPORTS)
+        shutil.rmtree(path / REPORTS_FOLDER)
     return Trace(path)
 
 
@@ -104,7 +105,7 @@ class _Run:
         progress: Callable[[int, int], None],
     ) -> None:
         self._path, self._selected, self._options, self._say, self._progress = path, selected, options, say, progress
-        self._ledger = Ledger(path / output.REPORTS)
+        self._ledger = Ledger(path / REPORTS_FOLDER)
         self._skipped = {name: rollout.unreplayable for name, rollout in selected.items() if rollout.unreplayable}
         self._done = output.settle(path)
         self._crashed_before = any(attempt.crashed for attempt in self._ledger.attempts())

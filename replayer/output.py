@@ -13,7 +13,6 @@ from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.schema import REPORTS_FOLDER
 
-REPORTS = REPORTS_FOLDER
 # Every engine that writes holds this one shared, so that its holder alone knows them all to be gone.
 WRITING_LOCK = ".writing"
 _DRIVER_LOCK = ".replaying"
@@ -50,7 +49,7 @@ def opened(path: Path, notes: dict[str, Any], force: bool) -> Iterator[None]:
                 cleanup.enter_context(replacing(path, lambda: _has_something_to_show(path)))
                 manifest.create_trace(path)
                 manifest.update_manifest(path, replay=notes)
-                (path / REPORTS).mkdir(mode=0o700)
+                (path / REPORTS_FOLDER).mkdir(mode=0o700)
         yield
 
 

@@ -20,10 +20,11 @@ from rolltape.replayer.environments import prepare
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.ledger import Attempt
 from rolltape.replayer.locks import locked
-from rolltape.replayer.output import REPORTS, WRITING_LOCK
+from rolltape.replayer.output import WRITING_LOCK
 from rolltape.replayer.plan import Task
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.frames import private
+from rolltape.traces.schema import REPORTS_FOLDER
 from rolltape.traces.secrets import scrub
 
 POLL_SECONDS = 0.25
@@ -45,7 +46,7 @@ class Crash:
 
 def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | None:
     job, python, variables = _launch_details(task)
-    reporter = Reporter(Path(job.output) / REPORTS / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl")
+    reporter = Reporter(Path(job.output) / REPORTS_FOLDER / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl")
     reporter.send("start", ids=job.ids)
     for name in task.withheld:
         reporter.not_reproduced(f"the engine argument {name} (pass it again with --set if you trust it)")

@@ -36,7 +36,7 @@ def flat_values(column: pa.ListArray) -> Array:
     return values
 
 
-def rows_of(column: pa.ListArray) -> list[Any]:
+def lists_of(column: pa.ListArray) -> list[Any]:
     """Each list as a view of the flat values; None for a null."""
     if column.null_count == len(column):
         return [None] * len(column)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, offsets_of, rows_of
+from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, lists_of, offsets_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.shapes import is_object
@@ -99,7 +99,7 @@ def _array_column(rollouts: Sequence[Rollout], column: pa.Field) -> pa.ListArray
 def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
     """Yields a batch's rollouts; their arrays are read-only views of it."""
     columns = {name: batch[name].to_pylist() for name in [*_PLAIN_NAMES, "sampling", "seed", "lora", "top_k"]}
-    columns |= {column.name: rows_of(batch[column.name]) for column in _ARRAY_FIELDS}
+    columns |= {column.name: lists_of(batch[column.name]) for column in _ARRAY_FIELDS}
     logprobs = batch["logprobs"].flatten()
     if logprobs.null_count:
         ends = offsets_of(lengths_of(batch["logprobs"]))[1:-1]

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rolltape.traces.columns import rows_of
+from rolltape.traces.columns import lists_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.record import Record
 
@@ -74,5 +74,5 @@ def _cells(column: pa.Array) -> list[Any]:
         kind = column.type.value_type
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if numeric and not column.flatten().null_count:
-            return rows_of(column)
+            return lists_of(column)
     return list(column.to_pylist())

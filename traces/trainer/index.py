@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, rows_of
+from rolltape.traces.columns import Array, lists_of
 from rolltape.traces.engine import Engine
 from rolltape.traces.reader import Trace
 from rolltape.traces.schema import PARTIAL
@@ -77,7 +77,7 @@ class Index:
 
     def _add(self, batch: pa.RecordBatch) -> None:
         plain = (batch[name].to_pylist() for name in ("id", "time", "group", "sampling", "finish_reason"))
-        arrays = (rows_of(batch[name]) for name in ("prompt_token_ids", "token_ids", "logprobs"))
+        arrays = (lists_of(batch[name]) for name in ("prompt_token_ids", "token_ids", "logprobs"))
         for name, time, group, sampling, finish_reason, prompt_ids, tokens, logprobs in zip(
             *plain, *arrays, strict=True
         ):
