@@ -15,8 +15,8 @@ import psutil
 import zstandard
 
 from benchmarks.engine_runs import run_in_engine
-from rolltape.recorder.backlog import End
 from rolltape.traces.exporters import export
+from rolltape.traces.journal import End
 from rolltape.traces.reader import Trace
 from tests.recorder.stand_in import open_tape, start, step_of
 from tests.support import MODEL

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar, Self
 
 from rolltape.recorder.hooks import around, observe, warn
@@ -47,6 +48,18 @@ class Adapter(ABC):
             except Exception as error:
                 warn(f"this engine is NOT being recorded: {error!r}")
         return cls.attached(engine)
+
+    @classmethod
+    def attach_on(cls, engine_class: type, method: str) -> None:
+        original = getattr(engine_class, method)
+
+        @wraps(original)
+        def attaching(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            if not hasattr(engine, _ATTRIBUTE):
+                cls.of(engine)
+            return original(engine, *args, **kwargs)
+
+        setattr(engine_class, method, attaching)
 
     @classmethod
     def attached(cls, engine: Any) -> Self | None:

@@ -1,4 +1,4 @@
-"""What the engine's thread hands to the writing thread: plain records, converted to Arrow in bulk.
+"""What the engine's thread hands to the writing thread: plain records, sorted in bulk.
 
 The engine's thread reaches our code with cold caches, where each call costs several times what it does in a loop.
 So it only copies bytes, and all that can wait is done here.
@@ -7,17 +7,17 @@ So it only copies bytes, and all that can wait is done here.
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from itertools import accumulate, repeat
+from operator import attrgetter, floordiv, itemgetter
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rolltape.traces.columns import Array
-from rolltape.traces.journal import ENDS, STARTS, Steps
+from rolltape.traces.engine import Event
+from rolltape.traces.journal import STARTS, End, Steps, runs_of
 
-_read_start = attrgetter(*(field.name for field in list(STARTS)[:-1]))
-_UNRECORDED = np.int32(-1).tobytes()
+_read_start = attrgetter(*(field.name for field in STARTS))
 # How many handles that are not in flight are remembered as such, at least.
 _SPARE_HANDLES = 1024
 
@@ -35,7 +35,7 @@ class Flight:
     seed: int | None
     top_k: int
     prompt: bytes  # int32
-    params: Any = None  # what the worker samples with: the client's, asking for the logprobs that the recording needs
+    params: Any = None  # what the worker samples with, if the client's ask for fewer logprobs than the recording needs
     lora: str | None = None
     cache_salt: str | None = None
     unreplayable: str | None = None
@@ -47,33 +47,29 @@ class Flight:
     preempted_at: list[int] | None = None
 
 
-# A row per token: whose it is, the weight version, int32 ids and float32 logprobs as [rows, 1 + top_k] with the
-# sampled token first, and int32 ranks. A row whose handle is not in flight is left out.
-Step = tuple[Sequence[Hashable], int, bytes, bytes, bytes | None]
-
-
-class End(NamedTuple):
-    key: int
-    length: int
-    finish_reason: str
-    preempted_at: list[int] | None
+# An array's bytes and its dtype, which differs between model runners.
+Copied = tuple[bytes, np.dtype[Any]]
+# A row per token: whose it is, the weight version, ids and logprobs as [rows, 1 + top_k] with the sampled token
+# first, and ranks. A row whose handle is not in flight is left out.
+Step = tuple[Sequence[Hashable], int, Copied, Copied, Copied | None]
 
 
 class Backlog:
     """Takes the records in the order in which they happened."""
 
     def __init__(self) -> None:
-        self._keys = defaultdict[Hashable, bytes](lambda: _UNRECORDED)  # int32
+        self._keys = defaultdict[Hashable, str](repeat(_as_text(-1)).__next__)
         self._handles: dict[int, Hashable] = {}
         self._last_rows: Sequence[Hashable] | None = None
-        self._last_keys = b""
+        self._last_keys = ""
+        self.events: list[Event] = []
         self.clear()
 
     def clear(self) -> None:
         self.starts: list[Flight] = []
         self.ends: list[End] = []
         self._steps: list[Step] = []
-        self._row_keys: list[bytes] = []
+        self._row_keys: list[str] = []
         if len(self._keys) > 2 * len(self._handles) + _SPARE_HANDLES:
             for handle in self._keys.keys() - self._handles.values():
                 del self._keys[handle]
@@ -81,75 +77,77 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self.starts or self._steps or self.ends)
 
-    def add(self, record: Flight | Step | End) -> None:
-        if isinstance(record, Flight):
-            self.starts.append(record)
-            self._keys[record.handle] = record.key.to_bytes(4, "little")
-            self._handles[record.key] = record.handle
-            self._last_rows = None
-        elif isinstance(record, End):
+    def add(self, record: Flight | Step | End | Event) -> None:
+        if isinstance(record, End):
             self.ends.append(record)
             if record.key in self._handles:
                 self._keys.pop(self._handles.pop(record.key), None)
                 self._last_rows = None
-        else:
+        elif isinstance(record, tuple):
             if record[0] is not self._last_rows:
                 self._last_rows = record[0]
-                # Twice as quick as a loop. The extra item makes it give a tuple for one row too.
-                self._last_keys = b"".join(itemgetter(None, *record[0])(self._keys)[1:])
+                # Twice as quick as a loop, and text joins faster than bytes.
+                self._last_keys = "".join(itemgetter(*record[0])(self._keys))
             self._steps.append(record)
             self._row_keys.append(self._last_keys)
+        elif isinstance(record, Flight):
+            self.starts.append(record)
+            self._keys[record.handle] = _as_text(record.key)
+            self._handles[record.key] = record.handle
+            self._last_rows = None
+        else:
+            self.events.append(record)
 
     def to_steps(self, writer: int, forced: bool) -> Steps:
         """In a `forced` replay, a step's last column holds the engine's own pick and the entropy."""
-        return Steps(self._starts(writer), pa.array(self.ends, ENDS), self._tokens(forced))
-
-    def _starts(self, writer: int) -> pa.StructArray:
         for flight in self.starts:
             flight.id = flight.id or f"{writer}-{flight.key}"
-            flight.time = round(flight.time, 3)
-        return pa.array([(*_read_start(f), np.frombuffer(f.prompt, np.int32)) for f in self.starts], STARTS)
-
-    def _tokens(self, forced: bool) -> dict[str, Array]:
+            flight.time = int(flight.time * 1000) / 1000
+        starts, prompts = list(map(_read_start, self.starts)), [flight.prompt for flight in self.starts]
         if not self._steps:
-            return Steps.empty().tokens
+            return Steps(starts, prompts, self.ends[:])
+        return Steps(starts, prompts, self.ends[:], *self._runs_and_tokens(forced))
+
+    def _runs_and_tokens(self, forced: bool) -> tuple[Array, dict[str, Array]]:
         rows, versions, token_ids, logprobs, ranks = zip(*self._steps, strict=True)
         counts = list(map(len, rows))
         all_ids, all_logprobs = _stack(token_ids, counts, np.int32(-1)), _stack(logprobs, counts, np.float32(-np.inf))
-        keys = _joined(self._row_keys, np.int32)
-        tokens = {
-            "keys": keys,
-            "versions": np.repeat(np.array(versions, np.int32), counts),
-            "token_ids": all_ids[:, 0],
-            "logprobs": all_logprobs[:, 0],
-        }
+        keys = np.frombuffer("".join(self._row_keys).encode("latin-1"), np.int32)
+        tokens = {"token_ids": all_ids[:, 0], "logprobs": all_logprobs[:, 0]}
         top = slice(1, -1 if forced else None)
         if all_ids[:, top].size:
             tokens |= {"top_ids": all_ids[:, top], "top_logprobs": all_logprobs[:, top]}
         if forced:
             tokens |= {"picked_ids": all_ids[:, -1], "entropies": all_logprobs[:, -1]}
         if ranks[0] is not None:
-            tokens["ranks"] = _joined(ranks, np.int32)
+            tokens["ranks"] = _stack(ranks, counts, np.int32(0))[:, 0]
         # Sorted now, while the steps fit in the processor's cache.
         order = _recorded_by_rollout(keys)
-        return {name: values.take(order, axis=0) for name, values in tokens.items()}
+        updated = len(set(versions)) > 1
+        runs = runs_of(keys.take(order), np.repeat(versions, counts).take(order) if updated else versions[0])
+        return runs, {name: values.take(order, axis=0) for name, values in tokens.items()}
+
+
+def _as_text(key: int) -> str:
+    """The four bytes of an int32."""
+    return key.to_bytes(4, "little", signed=True).decode("latin-1")
 
 
 def _recorded_by_rollout(keys: Array) -> Array:
     # numpy radix-sorts 16-bit integers, many times faster than wider ones. Keys that share those bits stay mixed,
     # each in its own order, which is all that a journal requires.
-    order = np.argsort(keys.astype(np.uint16), kind="stable")
+    order = keys.astype(np.uint16).argsort(kind="stable")
     return order if keys.min() >= 0 else order[keys[order] >= 0]
 
 
-def _joined(parts: Sequence[bytes], dtype: Any) -> Array:
-    return np.frombuffer(b"".join(parts), dtype)
-
-
-def _stack(steps: Sequence[bytes], counts: list[int], padding: np.number[Any]) -> Array:
-    """A step is as wide as the most top-k that any of its clients asked for."""
-    widths = {len(step) // (4 * count) for step, count in zip(steps, counts, strict=True)}
-    if len(widths) > 1:
-        arrays = (np.frombuffer(s, padding.dtype).reshape(count, -1) for s, count in zip(steps, counts, strict=True))
-        steps = [np.pad(a, ((0, 0), (0, max(widths) - a.shape[1])), constant_values=padding).tobytes() for a in arrays]
-    return _joined(steps, padding.dtype).reshape(-1, max(widths))
+def _stack(steps: Sequence[Copied], counts: list[int], padding: np.number[Any]) -> Array:
+    """Gives the dtype of `padding`. A step is as wide as the most top-k that any of its clients asked for."""
+    copies, dtypes = zip(*steps, strict=True)
+    row_sizes = list(map(floordiv, map(len, copies), counts))
+    if row_sizes.count(row_sizes[0]) == dtypes.count(dtypes[0]) == len(steps):
+        return np.frombuffer(b"".join(copies), dtypes[0]).reshape(sum(counts), -1).astype(padding.dtype, copy=False)
+    arrays = [np.frombuffer(*step).reshape(count, -1) for step, count in zip(steps, counts, strict=True)]
+    stacked = np.full((sum(counts), max(array.shape[1] for array in arrays)), padding)
+    for array, end in zip(arrays, accumulate(counts), strict=True):
+        stacked[end - len(array) : end, : array.shape[1]] = array
+    return stacked

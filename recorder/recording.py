@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rolltape.recorder.backlog import End, Flight
+from rolltape.recorder.backlog import Flight
 from rolltape.recorder.describe import describe
 from rolltape.recorder.hooks import warn
 from rolltape.recorder.probe import Facts
@@ -23,10 +23,13 @@ from rolltape.recorder.settings import MAX_TOP_K, Settings
 from rolltape.recorder.tape import CLOSE_SECONDS, Tape
 from rolltape.recorder.weights import WeightVersions, describe_adapter
 from rolltape.traces.engine import Event
+from rolltape.traces.journal import End
 from rolltape.traces.schema import PARTIAL
 
 _ANY_LENGTH = 2**31 - 1
 _CORRECTABLE_ENDS = 4096
+# The sampled token, the top-k, and a forced replay's extra column.
+_WIDEST_STEP = MAX_TOP_K + 2
 # From a worker in another process, each step's request ids are new strings.
 _NEW_ROW_BYTES = 100
 
@@ -50,6 +53,7 @@ class Recording:
         )
         self._sampling = SamplingEncoder(SamplingParams)
         self._keys = itertools.count()
+        self._keeps_ranks = settings.top_k > 0
         self._correctable = OrderedDict[Any, End]()
         self._last_prompt: tuple[Any, bytes, str, bool] = (None, b"", "", False)
         self._last_rows: Sequence[Hashable] = ()
@@ -99,14 +103,16 @@ class Recording:
         if refusal := self.tape.refusal:
             self._cut_short(refusal)
             return
-        token_ids, logprobs = np.asarray(token_ids, np.int32), np.asarray(logprobs, np.float32)
-        if token_ids.shape[1] > MAX_TOP_K + 2:
+        if type(token_ids) is list:
+            token_ids, logprobs, ranks = np.array(token_ids), np.array(logprobs), np.array(ranks)
+        count = len(rows)
+        if token_ids.size > _WIDEST_STEP * count:
             token_ids, logprobs = token_ids[:, : MAX_TOP_K + 1], logprobs[:, : MAX_TOP_K + 1]
-        ranks = np.asarray(ranks, np.int32).tobytes() if self.settings.top_k else None
-        token_ids = token_ids.tobytes()
-        size = 2 * len(token_ids) + len(rows) * (8 if rows is self._last_rows else _NEW_ROW_BYTES)
+        ids = token_ids.tobytes()
+        size = 2 * len(ids) + count * (8 if rows is self._last_rows else _NEW_ROW_BYTES)
         self._last_rows = rows
-        self.tape.put((rows, version, token_ids, logprobs.tobytes(), ranks), size)
+        ranks = (ranks.tobytes(), ranks.dtype) if self._keeps_ranks else None
+        self.tape.put((rows, version, (ids, token_ids.dtype), (logprobs.tobytes(), logprobs.dtype), ranks), size)
 
     def preempted(self, handle: Any, position: int) -> None:
         if flight := self.flights.get(handle):
@@ -167,12 +173,12 @@ class Recording:
         self._last_prompt = (prompt[:], ids, group, int(group, 16) < self.settings.rate * 2**64)
 
     def _asking_for_logprobs(self, params: Any) -> tuple[int, Any]:
-        """The top-k to record, and parameters that yield it. The client's own are never changed."""
+        """The top-k to record, and parameters that yield it if the client's do not. Those are never changed."""
         if getattr(params, "logprob_token_ids", None):
-            return 0, params  # its extra columns are chosen tokens, not the likeliest
+            return 0, None  # its extra columns are chosen tokens, not the likeliest
         asked = MAX_TOP_K if params.logprobs == -1 else params.logprobs
         if asked is not None and asked >= self.settings.top_k:
-            return min(asked, MAX_TOP_K), params
+            return min(asked, MAX_TOP_K), None
         params = copy.copy(params)
         params.logprobs = self.settings.top_k
         return self.settings.top_k, params

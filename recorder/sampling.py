@@ -1,7 +1,7 @@
 """A request's resolved sampling parameters, under today's names."""
 
 import json
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
 from rolltape.recorder.plain import plain
@@ -23,18 +23,22 @@ class SamplingEncoder:
     """Consecutive requests mostly differ in no more than their token limit, so the last encoding is reused."""
 
     def __init__(self, params_type: Any) -> None:
-        apart = {"max_tokens", *_NOT_SAMPLING}
-        self._names = [name for name in params_type.__struct_fields__ if name[0] != "_" and name not in apart]
-        self._read = attrgetter(*self._names)
+        from msgspec.structs import astuple
+
+        apart, fields = {"max_tokens", *_NOT_SAMPLING}, params_type.__struct_fields__
+        self._names = [name for name in fields if name[0] != "_" and name not in apart]
+        # By position, which is several times as quick as by name.
+        self._all_values, self._pick = astuple, itemgetter(*map(fields.index, self._names))
         self._last: tuple[Any, ...] = ()
-        self._encoded = ""
+        self._encoded = self._before_limit = ""
 
     def encode(self, params: Any) -> str:
-        values = self._read(params)
+        values = self._pick(self._all_values(params))
         if values != self._last:
             self._last, self._encoded = values, json.dumps(_modern(dict(zip(self._names, values, strict=True))))
+            self._before_limit = self._encoded[:-1] + ', "max_tokens": '
         limit = params.max_tokens
-        return self._encoded if limit is None else f'{self._encoded[:-1]}, "max_tokens": {int(limit)}}}'
+        return self._encoded if limit is None else f"{self._before_limit}{int(limit)}}}"
 
 
 def _modern(values: dict[str, Any]) -> dict[str, Any]:

@@ -2,18 +2,20 @@
 
 import os
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from rolltape.recorder.backlog import Backlog, End, Flight, Step
+from rolltape.recorder.backlog import Backlog, Flight, Step
 from rolltape.recorder.hooks import warn
 from rolltape.recorder.settings import Settings
 from rolltape.traces.engine import Engine, Event
+from rolltape.traces.journal import End
 from rolltape.traces.live import LiveWriter
 
 # A killed engine loses at most this much, plus the time that one write takes.
-FLUSH_SECONDS = 0.8
+FLUSH_SECONDS = 0.9
 MAX_UNSAVED_BYTES = 128 * 2**20
 # vLLM kills an engine core five seconds after asking it to stop.
 CLOSE_SECONDS = 4.0
@@ -27,6 +29,7 @@ class Tape:
     def __init__(self, settings: Settings, forced: bool = False) -> None:
         self.dropped = Counter[str]()
         self.failure: str | None = None
+        self.refusal: str | None = None
         self.capped = False
         self._settings = settings
         self._describe: Callable[[], Engine] | None = None
@@ -35,7 +38,6 @@ class Tape:
         # Each of these two is written by one thread only, so neither needs a lock.
         self._put_bytes = self._saved_bytes = 0
         self._backlog = Backlog()
-        self._events: list[Event] = []
         self._live: LiveWriter | None = None
         self._written_dropped: dict[str, int] = {}
         self._disk_error: str | None = None
@@ -48,16 +50,12 @@ class Tape:
         if not self.failure:
             self._queue.append(record)
             self._put_bytes += size + _RECORD_BYTES
+            if self._put_bytes - self._saved_bytes > MAX_UNSAVED_BYTES:
+                self._update_refusal()
 
     def describe_later(self, describe: Callable[[], Engine]) -> None:
         """On the writing thread, since describing an engine takes a moment."""
         self._describe = describe
-
-    @property
-    def refusal(self) -> str | None:
-        if self._put_bytes - self._saved_bytes > MAX_UNSAVED_BYTES:
-            return self.failure or self._disk_error or "the disk was too slow"
-        return self.failure
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         # A forked child inherits this object, but not the thread or the duty to finish the trace.
@@ -66,8 +64,9 @@ class Tape:
             self._thread.join(timeout)
 
     def _run(self) -> None:
-        self._attempt(self._save)
-        while not self._closing.wait(FLUSH_SECONDS):
+        due = 0.0
+        while not self._closing.wait(due - time.monotonic()):
+            due = time.monotonic() + FLUSH_SECONDS
             self._attempt(self._save)
         self._attempt(self._save)
         if self._disk_error or self.failure:
@@ -75,7 +74,7 @@ class Tape:
             self._attempt(self._save_dropped)
         elif self._live:
             self._attempt(self._live.close)
-        self.failure = self.failure or self._disk_error
+        self.refusal = self.failure = self.failure or self._disk_error
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
@@ -88,10 +87,17 @@ class Tape:
         except Exception as error:
             warn(f"this engine is NOT being recorded any more: {error}")
             self.failure = f"the recorder failed ({type(error).__name__})"
+        self._update_refusal()
+
+    def _update_refusal(self) -> None:
+        """If the two threads race here, the next flush puts it right."""
+        full = self._put_bytes - self._saved_bytes > MAX_UNSAVED_BYTES
+        self.refusal = self.failure or ((self._disk_error or "the disk was too slow") if full else None)
 
     def _save(self) -> None:
         put_bytes = self._put_bytes
-        self._take_queued()
+        for _ in range(len(self._queue)):
+            self._backlog.add(self._queue.popleft())
         if not self._live and not self.failure:
             self._live = LiveWriter(self._settings.trace, Engine())
         self._save_dropped()
@@ -101,18 +107,14 @@ class Tape:
             self._live.writer.engine = self._describe()
             self._live.writer.write_description()
             self._describe = None  # it refers to the engine, which this thread must not keep alive
-        self._live.writer.add_events(self._events)
-        self._events = []
+        self._live.writer.add_events(self._backlog.events)
+        self._backlog.events.clear()
         if self._backlog:
             self._live.append(self._backlog.to_steps(self._live.writer.number, self._forced))
             self._backlog.clear()
             self._check_size()
+        self._live.store_ended()
         self._saved_bytes, self._disk_error = put_bytes, None
-
-    def _take_queued(self) -> None:
-        for _ in range(len(self._queue)):
-            record = self._queue.popleft()
-            self._events.append(record) if isinstance(record, Event) else self._backlog.add(record)
 
     def _save_dropped(self) -> None:
         dropped = dict(self.dropped)

@@ -111,7 +111,7 @@ class V0Adapter(Adapter):
             if getattr(sequence.data, "prompt_embeds", None) is not None:
                 reason = "prompt embeddings"
             if flight := self.recording.admit(sequence.seq_id, group, sequence.prompt_token_ids, resolved, reason):
-                logprobs, flight.params = flight.params.logprobs, copy.copy(group.sampling_params)
+                logprobs, flight.params = (flight.params or resolved).logprobs, copy.copy(group.sampling_params)
                 flight.params.logprobs = logprobs
                 # Weakly, since a finished sequence can outlive its engine.
                 sequence.rolltape_adapter = weakref.ref(self)

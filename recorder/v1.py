@@ -1,6 +1,7 @@
 """Records the V1 engine at its scheduler, which every front end and both model runners go through."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -9,12 +10,15 @@ from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
 from rolltape.recorder.probe import Facts, probe
 
+# vLLM's finish reasons spell themselves out through several Python calls.
+_name_of = cache(str)
+
 
 def install() -> None:
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
     loads_plugins = "load_general_plugins" in EngineCore.__init__.__code__.co_names
-    observe(EngineCore, "add_request", before=lambda core, *_, **__: V1Adapter.of(core))
+    V1Adapter.attach_on(EngineCore, "add_request")
     observe(EngineCore, "shutdown", before=_close)
     if hasattr(EngineCore, "set_weight_version"):
         observe(EngineCore, "set_weight_version", before=_label)
@@ -65,24 +69,29 @@ class V1Adapter(Adapter):
         # Ends wait for their step's tokens, which the scheduler hands out only afterwards.
         self._ends: list[tuple[str, int, str, bool]] = []
         self._last_ends = self._ends[:]
-        self.observe(scheduler, "add_request", after=self._added)
-        self.observe(scheduler, "_free_request", before=self._freeing)
         self.observe(scheduler, "reset_prefix_cache", after=self._cache_reset)
         around(scheduler, "finish_requests", self._finish_requests)
         if hasattr(scheduler, "_preempt_request"):
             self.observe(scheduler, "_preempt_request", before=self._preempted)
         else:
             self.observe(scheduler.kv_cache_manager, "free", before=self._preempted)
-        # These two run on every step, so they go without the cost of a general wrapper.
+        # These run for every step or request, so they go without the cost of a general wrapper.
+        self._vllm_add, scheduler.add_request = scheduler.add_request, self._add
+        self._vllm_free, scheduler._free_request = scheduler._free_request, self._free
         self._vllm_schedule, scheduler.schedule = scheduler.schedule, self._schedule
         self._vllm_update, scheduler.update_from_output = scheduler.update_from_output, self._update
 
-    def _added(self, _: Any, request: Any) -> None:
-        request_id, params = request.request_id, request.sampling_params
-        # A pooling request samples nothing, and a streaming session's later inputs are not new requests.
-        if params is not None and self._scheduler.requests.get(request_id) is request:
-            prompt = request.prompt_token_ids or []
-            self.recording.admit(request_id, request, prompt, params, _why_unreplayable(request))
+    def _add(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._vllm_add(request, *args, **kwargs)
+        try:
+            request_id, params = request.request_id, request.sampling_params
+            # A pooling request samples nothing, and a streaming session's later inputs are not new requests.
+            if params is not None and self._scheduler.requests.get(request_id) is request:
+                prompt = request.prompt_token_ids or []
+                self.recording.admit(request_id, request, prompt, params, _why_unreplayable(request))
+        except Exception as error:
+            self.recording.fail(error)
+        return result
 
     def _schedule(self, *args: Any, **kwargs: Any) -> Any:
         began, running = perf_counter(), len(self._scheduler.running)
@@ -104,7 +113,7 @@ class V1Adapter(Adapter):
         for new in scheduled:
             if flight := recording.flights.get(new.req_id):
                 # Only the worker sees these parameters, so the client still gets exactly what it asked for.
-                new.sampling_params = flight.params
+                new.sampling_params = flight.params or new.sampling_params
                 recording.start(flight, new.num_computed_tokens)
             if new.lora_request and recording.active:
                 recording.weights.adapter_loaded(new.lora_request, getattr(new.lora_request, "load_inplace", False))
@@ -167,9 +176,13 @@ class V1Adapter(Adapter):
                 raise NotImplementedError("this vLLM gives no logprobs for speculative tokens")
         return rows
 
-    def _freeing(self, request: Any, *_: Any, **__: Any) -> None:
-        stops = bool(request.sampling_params and request.sampling_params.stop)
-        self._ends.append((request.request_id, request.num_output_tokens, str(request.get_finished_reason()), stops))
+    def _free(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            params, reason = request.sampling_params, _name_of(request.get_finished_reason())
+            self._ends.append((request.request_id, request.num_output_tokens, reason, bool(params and params.stop)))
+        except Exception as error:
+            self.recording.fail(error)
+        return self._vllm_free(request, *args, **kwargs)
 
     def _record_ends(self) -> None:
         self._last_ends, self._ends = self._ends, []

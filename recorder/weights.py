@@ -87,15 +87,15 @@ class WeightVersions:
     def before_step(self, began: float, running: int) -> None:
         """`began` is when the engine started to schedule the step, and `running` how many rollouts then held KV."""
         gap = began - self._step_ended
-        held_up = gap > _SHORTEST_UPDATE + 3 * self._usual_gap
+        held_up = gap > _SHORTEST_UPDATE + 3.0 * self._usual_gap
         # A long gap raises it only a little, yet enough that an engine whose every gap is long is not always probed.
-        self._usual_gap += (_SHORTEST_UPDATE * bool(running) if held_up else gap - self._usual_gap) / 16
+        self._usual_gap += (_SHORTEST_UPDATE * bool(running) if held_up else gap - self._usual_gap) / 16.0
         if signals.loads != self._loads:
             self._suspicion = self._suspicion or "load_weights"
-        prompted = bool(held_up or self._suspicion or self._label or signals.label)
+        prompted = held_up or self._suspicion or self._label or signals.label
         if prompted or began >= self._next_routine:
             checking = perf_counter()
-            self._check(running, exact=prompted or not self._stepped_unchecked)
+            self._check(running, exact=bool(prompted) or not self._stepped_unchecked)
             self._step_ended = perf_counter()
             self._next_routine = self._step_ended + min((self._step_ended - checking) / _ROUTINE_SHARE, _LONGEST_WAIT)
             self._stepped_unchecked = False

@@ -1,4 +1,4 @@
-"""An Arrow IPC stream cut into checksummed zstd frames: the schema, then one record batch a frame.
+"""Files of checksummed zstd frames. In an Arrow file, they hold the schema and then one record batch each.
 
 A header before each frame gives its size, so that a reader can seek, and can tell a torn tail from damage.
 Headers are zstd skippable frames, which stock decoders pass over.
@@ -7,9 +7,10 @@ Headers are zstd skippable frames, which stock decoders pass over.
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -44,30 +45,27 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-class FrameWriter:
-    def __init__(self, path: Path, schema: pa.Schema, level: int = 1) -> None:
+class FrameFile:
+    def __init__(self, path: Path, level: int = 1) -> None:
         self.path = path
         self.size = 0
-        self._count_tokens = token_count if "token_ids" in schema.names else len
         self._compressor = zstandard.ZstdCompressor(level=level, write_checksum=True)
-        self._schema_frame = self._framed(schema.serialize(), 0, 0)
         self._file = open(path, "wb", buffering=0, opener=private)  # noqa: SIM115
 
-    def append(self, *batches: pa.RecordBatch) -> None:
-        """Writes a frame for each, or raises and leaves the file as it was."""
-        pieces = [] if self.size else [*self._schema_frame]
-        for batch in batches:
-            pieces += self._framed(batch.serialize(), batch.num_rows, self._count_tokens(batch))
-        size = self.size
+    def write(self, frames: Iterable[tuple[bytes, int, int]]) -> int:
+        """Takes each frame's content, rows and tokens. Returns all rows, or raises and leaves the file as it was."""
+        size, all_rows = self.size, 0
         try:
-            for piece in pieces:
-                while piece:
-                    written = os.pwrite(self._file.fileno(), piece, size)
-                    piece, size = piece[written:], size + written
+            for content, rows, tokens in frames:
+                packed = self._compressor.compress(content)
+                size = self._write_at(packed, self._write_at(_header(len(packed), rows, tokens), size))
+                all_rows += rows
+                del content, packed  # so that the next frame reuses their memory
         except OSError:
             self._file.truncate(self.size)
             raise
         self.size = size
+        return all_rows
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -75,9 +73,32 @@ class FrameWriter:
     def close(self) -> None:
         self._file.close()
 
-    def _framed(self, message: pa.Buffer, rows: int, tokens: int) -> tuple[bytes, bytes]:
-        frame = self._compressor.compress(message)
-        return _header(len(frame), rows, tokens), frame
+    def _write_at(self, data: bytes, offset: int) -> int:
+        while data:
+            written = os.pwrite(self._file.fileno(), data, offset)
+            data, offset = data[written:], offset + written
+        return offset
+
+
+class ArrowFile(FrameFile):
+    def __init__(self, path: Path, schema: pa.Schema) -> None:
+        super().__init__(path)
+        self._schema = schema
+
+    def append(self, batches: Iterable[pa.RecordBatch]) -> int:
+        head = [] if self.size else [(self._schema.serialize(), 0, 0)]
+        return self.write(chain(head, map(_frame_of, batches)))
+
+
+def _frame_of(batch: pa.RecordBatch) -> tuple[bytes, int, int]:
+    # Arrow's own pool gives its pages back between calls, and faulting them in again costs more than the copy.
+    content = batch.serialize(pa.system_memory_pool())
+    return content, len(batch), token_count(batch) if "token_ids" in batch.schema.names else len(batch)
+
+
+def contents(file: pa.NativeFile, name: str) -> Iterator[bytes]:
+    for frame in _scan(file, name):
+        yield _decompress(file, name, frame).to_pybytes()
 
 
 def batch_frames(file: pa.NativeFile, name: str) -> Iterator[tuple[Frame, pa.Schema]]:
@@ -96,7 +117,7 @@ def read_all(file: pa.NativeFile, name: str, known: pa.Schema) -> Iterator[pa.Re
 
 
 def _scan(file: pa.NativeFile, name: str) -> Iterator[Frame]:
-    """Yields the whole frames of a file, the schema's first, and stops at a torn tail."""
+    """Yields the whole frames of a file, and stops at a torn tail."""
     offset, end = 0, file.size()
     while offset + _HEADER_BYTES <= end:
         header = file.read_at(_HEADER_BYTES + _ZSTD_HEADER_BYTES, offset)

@@ -13,11 +13,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs
 
-from rolltape.traces import frames, manifest, schema, shapes
+from rolltape.traces import frames, journal_1, manifest, schema, shapes
+from rolltape.traces.assembly import Assembly
 from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.journal import JOURNAL, Steps
+from rolltape.traces.journal import MALFORMED, Steps
 from rolltape.traces.rollout import Rollout, from_batch, inconsistency
 
 
@@ -193,9 +194,7 @@ class Trace:
 
     def _open_source(self, name: str) -> None:
         # The journal is opened first: it then holds all that a live writer moves to a segment meanwhile.
-        journal = None
-        with suppress(FileNotFoundError):
-            journal = self._filesystem.open_input_file(f"{self._root}/{name}/{schema.JOURNAL_FILE}")
+        journal = self._open_journal(name)
         source, sizes = self._describe(name)
         self.sources.append(source)
         listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self._root}/{name}"))
@@ -211,8 +210,8 @@ class Trace:
         segments = sorted(file for file in found if file.startswith(f"{name}/{schema.SEGMENT_PREFIX}"))
         chunks = [Chunk(source, file, f.rows, f.tokens, (f, s)) for file in segments for f, s in self._frames(file)]
         if journal and not source.finished:
-            with self._salvaging(), journal:
-                chunks = self._with_journal(source, chunks, journal)
+            with self._salvaging():
+                chunks = self._with_journal(source, chunks, *journal)
         self.chunks += chunks
         if (events := f"{name}/{schema.EVENTS_FILE}") in found:
             with self._salvaging(), self._open_file(events) as file:
@@ -241,12 +240,16 @@ class Trace:
         with self._salvaging(), self._open_file(segment) as file:
             yield from frames.batch_frames(file, self._shown(segment))
 
-    def _with_journal(self, source: Source, chunks: list[Chunk], journal: pa.NativeFile) -> list[Chunk]:
-        file = f"{source.name}/{schema.JOURNAL_FILE}"
-        batches = list(frames.read_all(journal, self._shown(file), JOURNAL))
-        if not batches:
-            raise DamagedTraceError(self._shown(file), "is cut short")
-        expected, counted, kept = batches[0]["stored"][0].as_py(), 0, []
+    def _open_journal(self, name: str) -> tuple[str, pa.NativeFile] | None:
+        for file in (f"{name}/{schema.JOURNAL_FILE}", f"{name}/{journal_1.FILE}"):
+            with suppress(FileNotFoundError):
+                return file, self._filesystem.open_input_file(f"{self._root}/{file}")
+        return None
+
+    def _with_journal(self, source: Source, chunks: list[Chunk], file: str, journal: pa.NativeFile) -> list[Chunk]:
+        with journal:
+            recent, expected = _read_journal(journal, self._shown(file))
+        counted, kept = 0, []
         for chunk in chunks:
             if counted < expected:
                 counted += chunk.rollouts
@@ -254,7 +257,6 @@ class Trace:
         with self._salvaging():
             if counted < expected:
                 raise DamagedTraceError(self._shown(source.name), f"has {counted:,} rollouts of {expected:,}")
-        recent = Steps.join([Steps.from_batch(batch) for batch in batches]).assemble()
         return kept + ([Chunk(source, file, len(recent), token_count(recent), recent)] if len(recent) else [])
 
     def _json(self, name: str) -> dict[str, Any]:
@@ -281,3 +283,22 @@ class Trace:
             if not self.salvage:
                 raise
             self.damage.add(f"{error.file} {error.problem}")
+
+
+def _read_journal(journal: pa.NativeFile, name: str) -> tuple[pa.RecordBatch, int]:
+    """Its rollouts, and how many were in segments when it began."""
+    try:
+        if name.endswith(journal_1.FILE):
+            decoded = list(map(journal_1.decode, frames.read_all(journal, name, journal_1.SCHEMA)))
+        else:
+            decoded = list(map(Steps.decode, frames.contents(journal, name)))
+        if not decoded:
+            raise DamagedTraceError(name, "is cut short")
+        assembly = Assembly([steps for steps, _ in decoded])
+        keys = sorted(assembly.started)
+        # A shared prompt is stored once, so a small file can ask for any amount of memory.
+        if 4 * assembly.sizes(keys).sum() > frames.MAX_FRAME_BYTES:
+            raise DamagedTraceError(name, "holds more than 2 GiB of tokens")
+        return assembly.batch(keys), decoded[0][1]
+    except MALFORMED as error:
+        raise DamagedTraceError(name, "holds invalid steps") from error

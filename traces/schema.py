@@ -1,8 +1,8 @@
-"""The Arrow schemas and file names of format version 1. docs/format.md explains each field."""
+"""The Arrow schemas and file names of format version 2. docs/format.md explains each field."""
 
 import pyarrow as pa
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST_FILE = "manifest.json"
 WRITER_PREFIX = "writer-"
@@ -10,7 +10,7 @@ WRITER_FILE = "writer.json"
 DROPPED_FILE = "dropped.json"
 SEGMENT_PREFIX = "rollouts-"
 EVENTS_FILE = "events.arrows.zst"
-JOURNAL_FILE = "journal.arrows.zst"
+JOURNAL_FILE = "journal.zst"
 # Scratch space of an unfinished replay.
 REPORTS_FOLDER = ".reports"
 SEALING_FOLDER = ".sealing"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from rolltape.traces import manifest, schema
 from rolltape.traces.engine import Engine, Event
-from rolltape.traces.frames import FrameWriter, private
+from rolltape.traces.frames import ArrowFile, private
 from rolltape.traces.rollout import Rollout, to_batch
 
 # Prompt and generated tokens in a batch: enough to compress well, few enough to fetch one rollout in milliseconds.
@@ -33,8 +34,8 @@ class TraceWriter:
         self.stored = 0
         self._segment_bytes = segment_bytes
         self._segment_numbers = itertools.count()
-        self._segment: FrameWriter | None = None
-        self._events: FrameWriter | None = None
+        self._segment: ArrowFile | None = None
+        self._events: ArrowFile | None = None
         self._closed_files: dict[str, int] = {}
         self._waiting: list[Rollout] = []
         self._waiting_tokens = 0
@@ -52,23 +53,23 @@ class TraceWriter:
         if waiting:
             self.add_batch(to_batch(waiting))
 
-    def add_batch(self, *batches: pa.RecordBatch) -> None:
+    def add_batch(self, batch: pa.RecordBatch) -> None:
+        self.add_batches([batch])
+
+    def add_batches(self, batches: Iterable[pa.RecordBatch]) -> None:
         """Stores them all, or raises and stores none."""
-        if not batches:
-            return
         if self._segment and self._segment.size >= self._segment_bytes:
             self._close_segment()
             self.write_description()
         if self._segment is None:
-            self._segment = FrameWriter(self.path / schema.segment_name(next(self._segment_numbers)), schema.ROLLOUTS)
-        self._segment.append(*batches)
-        self.stored += sum(map(len, batches))
+            self._segment = ArrowFile(self.path / schema.segment_name(next(self._segment_numbers)), schema.ROLLOUTS)
+        self.stored += self._segment.append(batches)
 
     def add_events(self, events: list[Event]) -> None:
         if events:
-            self._events = self._events or FrameWriter(self.path / schema.EVENTS_FILE, schema.EVENTS)
+            self._events = self._events or ArrowFile(self.path / schema.EVENTS_FILE, schema.EVENTS)
             rows = [asdict(event) | {"details": json.dumps(event.details)} for event in events]
-            self._events.append(pa.RecordBatch.from_pylist(rows, schema.EVENTS))
+            self._events.append([pa.RecordBatch.from_pylist(rows, schema.EVENTS)])
 
     def write_dropped(self, rollouts_by_reason: dict[str, int]) -> None:
         """Counts what could not be stored. The file is overwritten in place, which works on a full disk."""
@@ -97,7 +98,7 @@ class TraceWriter:
             self._close_file(self._segment)
             self._segment = None
 
-    def _close_file(self, file: FrameWriter) -> None:
+    def _close_file(self, file: ArrowFile) -> None:
         file.sync()
         file.close()
         self._closed_files[file.path.name] = file.size

@@ -1,10 +1,9 @@
 import dataclasses
 
 import numpy as np
-import pyarrow as pa
 
 from rolltape.traces.engine import Engine
-from rolltape.traces.journal import ENDS, STARTS, Steps
+from rolltape.traces.journal import Steps, runs_of
 from rolltape.traces.live import LiveWriter
 from rolltape.traces.manifest import update_manifest
 from rolltape.traces.reader import Trace
@@ -128,14 +127,13 @@ async def test_a_divergence_deep_in_a_long_rollout_is_in_sight(tmp_path, vocabul
 @driven
 async def test_a_cursor_on_the_last_token_follows_a_rollout_in_flight(tmp_path, vocabulary, monkeypatch):
     def steps(text, starts=()):
-        ids = encode(text)
-        tokens = {"keys": 0 * ids, "versions": 0 * ids, "token_ids": ids}
-        tokens["logprobs"] = np.full(len(ids), -1, np.float32)
-        return Steps(pa.array(list(starts), STARTS), pa.array([], ENDS), tokens)
+        ids, prompt = encode(text), encode("Tell me").astype(np.int32).tobytes()
+        tokens = {"token_ids": ids, "logprobs": np.full(len(ids), -1, np.float32)}
+        return Steps(list(starts), [prompt] * len(starts), [], runs_of(0 * ids, 0 * ids), tokens)
 
     monkeypatch.setattr("rolltape.tui.app._FOLLOW_SECONDS", 0.1)
     writer = LiveWriter(tmp_path / "live", Engine())
-    writer.append(steps("The sea", [{"key": 0, "id": "r", "top_k": 0, "prompt_token_ids": encode("Tell me")}]))
+    writer.append(steps("The sea", [(0, "r", *[None] * 10, 0)]))
     async with browsing(Trace(tmp_path / "live"), None, vocabulary) as user:
         await user.press("3", "G")
         writer.append(steps(" is wide"))

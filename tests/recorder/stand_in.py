@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rolltape.recorder.backlog import End, Flight
+from rolltape.recorder.backlog import Flight
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.tape import Tape
+from rolltape.traces.journal import End
 
 
 def length_of(key):
@@ -23,7 +24,7 @@ def start(key, top_k=0):
 
 
 def step_of(keys, version, token_ids, logprobs):
-    return list(keys), version, token_ids.astype(np.int32).tobytes(), logprobs.astype(np.float32).tobytes(), None
+    return list(keys), version, (token_ids.tobytes(), token_ids.dtype), (logprobs.tobytes(), logprobs.dtype), None
 
 
 def feed(tape, batch=32):

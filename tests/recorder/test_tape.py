@@ -13,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltape.recorder import tape as tape_module
-from rolltape.recorder.backlog import Backlog, End
+from rolltape.recorder.backlog import Backlog
 from rolltape.traces import live
+from rolltape.traces.assembly import Assembly
 from rolltape.traces.engine import Engine
-from rolltape.traces.frames import FrameWriter
-from rolltape.traces.journal import Steps
+from rolltape.traces.frames import FrameFile
+from rolltape.traces.journal import End, Steps
 from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.rollout import from_batch
@@ -55,14 +56,15 @@ def test_steps_in_any_interleaving_assemble_into_their_rollouts(data):
     backlog, parts = Backlog(), []
 
     def flush():
-        parts.append(Steps.from_batch(backlog.to_steps(0, forced=False).to_batch(0)))
+        parts.append(Steps.decode(backlog.to_steps(0, forced=False).encode(0))[0])
         backlog.clear()
 
     for number, top_k in enumerate(top_ks):
         backlog.add(dataclasses.replace(start(first + number * spacing, top_k), handle=number))
     for step in range(data.draw(st.integers(0, 8))):
         keys = data.draw(st.lists(st.integers(0, len(top_ks) - 1), min_size=1, max_size=4))
-        values = 1000 * step + np.arange(len(keys) * 4, dtype=np.int32).reshape(-1, 4)
+        dtype = data.draw(st.sampled_from([np.int32, np.int64]))
+        values = 1000 * step + np.arange(len(keys) * 4, dtype=dtype).reshape(-1, 4)
         values = values[:, : 1 + max(top_ks[key] for key in keys)]
         if data.draw(st.booleans()):
             flush()
@@ -76,7 +78,11 @@ def test_steps_in_any_interleaving_assemble_into_their_rollouts(data):
     backlog.add(step_of([0], 9, np.ones(1), np.ones(1)))  # after its end
     flush()
 
-    for rollout, rows, limit in zip(from_batch(Steps.join(parts).assemble()), expected, limits, strict=True):
+    keys = sorted((assembly := Assembly(parts)).started)
+    # As if carried over to the next journal.
+    carried = Assembly([Steps.decode(assembly.steps(keys).encode(0))[0]])
+    assert carried.batch(keys) == assembly.batch(keys)
+    for rollout, rows, limit in zip(from_batch(assembly.batch(keys)), expected, limits, strict=True):
         tops = [[]] * len(rollout.token_ids) if rollout.top_ids is None else rollout.top_ids.tolist()
         assert list(zip(rollout.token_ids, rollout.token_versions(), tops, strict=True)) == rows[:limit]
         assert rollout.finish_reason == "stop"
@@ -99,13 +105,14 @@ def test_a_trace_can_be_read_while_it_grows(tmp_path):
 
 def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp_path, monkeypatch):
     """Reads the trace after every write, which is what a kill at that moment would leave."""
-    append, counts = FrameWriter.append, []
+    write, counts = FrameFile._write_at, []
 
-    def append_and_read(self, *batches):
-        append(self, *batches)
+    def write_and_read(*arguments):
+        offset = write(*arguments)
         counts.append(sum(len(rollout.token_ids) for rollout in assert_true_to_the_feed(Trace(tmp_path))))
+        return offset
 
-    monkeypatch.setattr(FrameWriter, "append", append_and_read)
+    monkeypatch.setattr(FrameFile, "_write_at", write_and_read)
     writer, backlog = live.LiveWriter(tmp_path, Engine()), Backlog()
     backlog.put = lambda record, size=0: backlog.add(record)
     steps = feed(backlog, batch=8)
@@ -113,6 +120,7 @@ def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp
         total = advance(steps, 100)
         writer.append(backlog.to_steps(0, forced=False))
         backlog.clear()
+        writer.store_ended()
     assert counts == sorted(counts)
     assert counts[-1] == total
     assert writer.writer.stored
@@ -165,7 +173,7 @@ def test_a_stalled_disk_blocks_nobody_and_fills_only_a_bounded_buffer(tmp_path, 
     moving = threading.Event()
     monkeypatch.setattr(tape_module, "MAX_UNSAVED_BYTES", 100_000)
     monkeypatch.setattr(
-        FrameWriter, "append", lambda *arguments, append=FrameWriter.append: (moving.wait(), append(*arguments))
+        FrameFile, "write", lambda *arguments, write=FrameFile.write: moving.wait() and write(*arguments)
     )
     tape = open_tape(tmp_path)
     steps = feed(tape)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import stat
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 from rolltape.traces import schema
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.frames import FrameWriter
+from rolltape.traces.frames import ArrowFile, FrameFile
 from rolltape.traces.identity import weights_digest
+from rolltape.traces.journal import Steps
 from rolltape.traces.output import new_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch, to_batch
@@ -78,6 +80,47 @@ def test_the_stored_trace_of_format_1_opens_whole():
     assert (partial.id, partial.token_ids.tolist()) == ("1-0", [11, 12, 13])
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_journal_of_each_format_opens_whole(version):
+    trace = Trace(STORED.with_name(f"format-{version}-live"))
+    rollouts = list(trace.rollouts())
+    assert trace.manifest["format_version"] == version
+    assert [(r.id, r.prompt_token_ids.tolist(), r.token_ids.tolist(), r.finish_reason) for r in rollouts] == [
+        ("0-0", [9], [1], "length"),
+        ("0-1", [1, 2], [4, 7, 9], "partial"),
+        ("0-2", [1, 2], [5, 8], "stop"),
+        ("0-3", [3], [6], "partial"),
+    ]
+    assert rollouts[1].spans() == {0: (0, 2), 1: (2, 3)}
+    assert rollouts[1].top_ids.tolist() == [[4, 1], [7, 2], [9, 3]]
+    assert rollouts[2].logprobs.tolist() == [-1.25, -2]
+    assert (rollouts[2].sampling, rollouts[2].preempted_at.tolist()) == ({"temperature": 0.7, "seed": 5}, [2])
+
+
+START = (0, "r", *[None] * 10, 0)
+TOKENS = {"token_ids": np.ones(2, np.int32), "logprobs": np.ones(2, np.float32)}
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        b"no line",
+        b"[]\n",
+        Steps([START], [b""], [], np.array([[0, 0, 2]], np.int32), TOKENS).encode(0)[:-4],
+        Steps([START], [b""], [], np.array([[0, 0, 3]], np.int32), TOKENS).encode(0),
+        Steps([START], [b""], [], np.array([[0, 0, 3], [0, 0, -1]], np.int32), TOKENS).encode(0),
+        Steps([START[:3]], [b""], []).encode(0),
+        Steps([("key", *START[1:])], [b""], []).encode(0),
+        Steps([(key, *START[1:]) for key in range(3000)], [bytes(2**20)] * 3000, []).encode(0),
+    ],
+    ids=itertools.count(),
+)
+def test_a_journal_that_no_writer_could_have_made_is_damaged(tmp_path, frame):
+    FrameFile(TraceWriter(tmp_path, Engine()).path / schema.JOURNAL_FILE).write([(frame, 0, 0)])
+    with pytest.raises(DamagedTraceError, match=r"journal\.zst holds"):
+        Trace(tmp_path)
+
+
 def test_stock_pyarrow_reads_a_segment(trace):
     assert pa.ipc.open_stream(pa.input_stream(segment(trace))).read_all()["id"].to_pylist() == ["r1"]
 
@@ -85,7 +128,7 @@ def test_stock_pyarrow_reads_a_segment(trace):
 def test_unknown_fields_are_ignored(tmp_path):
     writer = TraceWriter(tmp_path, Engine())
     batch = to_batch([make_rollout(0)]).append_column("from_the_future", pa.array([1]))
-    FrameWriter(writer.path / schema.segment_name(0), batch.schema).append(batch)
+    ArrowFile(writer.path / schema.segment_name(0), batch.schema).append([batch])
     assert_same_rollouts(Trace(tmp_path).rollouts(), [make_rollout(0)])
 
 
@@ -117,7 +160,7 @@ def test_a_finished_trace_that_is_cut_short_is_damaged_and_can_be_salvaged(trace
 
 def test_a_torn_tail_is_only_unfinished_while_the_writer_has_not_finished(tmp_path):
     writer = TraceWriter(tmp_path, Engine())
-    writer.add_batch(to_batch([make_rollout(0)]), to_batch([make_rollout(1)]))
+    writer.add_batches([to_batch([make_rollout(0)]), to_batch([make_rollout(1)])])
     segment(tmp_path, 0).write_bytes(segment(tmp_path, 0).read_bytes()[:-5])
     done = cli("info", tmp_path)
     assert "unfinished" in done.stderr
