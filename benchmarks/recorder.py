@@ -32,7 +32,7 @@ def cpu(folder):
 
 def throughput(folder):
     ratio = run_in_engine("recorder_cost.py", folder, "throughput", write_model(folder / "model"))
-    print("With the recorder over without: {mean:.3f} ± {margin:.3f}, at {step:.0f} ms a step".format(**ratio))
+    print("With the recorder over without: {mean:.4f} ± {margin:.4f}, at {step:.0f} ms a step".format(**ratio))
 
 
 def size(folder):

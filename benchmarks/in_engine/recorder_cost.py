@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import statistics
 import sys
 import time
 from collections import defaultdict
@@ -16,13 +15,13 @@ sys.path.append(os.environ["BENCHMARK_PACKAGES"])  # for orjson, which vLLM does
 import orjson
 from kills import kill_at_random
 from scheduler import BATCH, PROMPT, DrivenEngine, paced
+from throughput import real_throughput
 from vllm import LLM, SamplingParams
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
 import rolltape
 from rolltape.recorder.hooks import around
-from rolltape.recorder.tape import FLUSH_SECONDS
 
 WARM_UP_STEPS, STEPS = 300, 12_000
 DUMPS = {"json": lambda row: json.dumps(row).encode() + b"\n", "orjson": orjson.dumps, "pickle": pickle.dumps}
@@ -108,26 +107,6 @@ def dump_costs(llm, folder, top_k):
     alone = {name: 1e6 * seconds / written for name, seconds in encoding.items()}
     with_collecting = {name: cost + 1e6 * collecting / tokens for name, cost in alone.items()}
     return with_collecting | {f"{name}, encoding only": cost for name, cost in alone.items()}
-
-
-def real_throughput(llm, folder, pairs=25):
-    """Short runs in turn with and without the hooks, on the same prompts, so that the machine's drift cancels."""
-    scheduler, seconds = llm.llm_engine.engine_core.engine_core.scheduler, defaultdict(list)
-    prompts = [{"prompt_token_ids": [first] * 32} for first in range(10, 26)]
-    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True, logprobs=0)
-    rolltape.start_recording(folder / "runs", llm)
-    hooks = {name: hook for name, hook in vars(scheduler).items() if callable(getattr(type(scheduler), name, None))}
-    for number in range(pairs + 1):
-        for recorded in (number % 2, 1 - number % 2):
-            for name, hook in hooks.items():
-                setattr(scheduler, name, hook if recorded else getattr(type(scheduler), name).__get__(scheduler))
-            time.sleep(FLUSH_SECONDS)  # so that the last run's writing does not fall in this one
-            began = time.perf_counter()
-            llm.generate(prompts, params, use_tqdm=False)
-            seconds[recorded].append(time.perf_counter() - began)
-    ratios = [without / recorded for without, recorded in zip(seconds[0][1:], seconds[1][1:], strict=True)]
-    margin = 2 * statistics.stdev(ratios) / pairs**0.5
-    return {"mean": statistics.fmean(ratios), "margin": margin, "step": 10 * statistics.median(seconds[0])}
 
 
 def real_rollouts(llm, folder):

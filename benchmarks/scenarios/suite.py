@@ -11,6 +11,7 @@ from rolltape.diagnosis.diagnose import diagnose
 from rolltape.diagnosis.result import Diagnosis
 from rolltape.replayer.environments import prepare
 from rolltape.replayer.reference.client import Reference
+from rolltape.traces.errors import RolltapeError
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
@@ -18,11 +19,12 @@ MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 @dataclass(frozen=True)
 class Outcome:
     case: dict
-    diagnosis: Diagnosis
-    from_traces: Diagnosis  # without the model
+    diagnosis: Diagnosis | None  # None: the pair was refused
+    from_traces: Diagnosis | None  # without the model
 
     def named(self, use_model: bool = True) -> list[str]:
-        return [cause.code for cause in (self.diagnosis if use_model else self.from_traces).causes]
+        diagnosis = self.diagnosis if use_model else self.from_traces
+        return [cause.code for cause in diagnosis.causes] if diagnosis else ["refused"]
 
     def is_right(self, use_model: bool = True) -> bool:
         """A planted cause comes first; with none planted, none is named."""
@@ -43,6 +45,10 @@ def plant(model: str, seed: int, directory: Path, quick: bool = False) -> list[d
 def outcomes(cases: list[dict]) -> Iterator[Outcome]:
     with Reference(say=lambda text: None) as reference:
         for case in cases:
-            comparison = compare(f"{case['path']}/baseline", f"{case['path']}/candidate")
+            try:
+                comparison = compare(f"{case['path']}/baseline", f"{case['path']}/candidate")
+            except RolltapeError:
+                yield Outcome(case, None, None)
+                continue
             full = diagnose(comparison, use_model=reference, weights=dict(case["weights"]))
             yield Outcome(case, full, diagnose(comparison, use_model=False))

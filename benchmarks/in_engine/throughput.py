@@ -1,0 +1,54 @@
+"""Real decoding with and without the recorder, in short runs by turns, so that the machine's drift cancels."""
+
+import statistics
+import threading
+import time
+from contextlib import nullcontext
+
+from vllm import SamplingParams
+
+import rolltape
+from rolltape.recorder import tape
+from rolltape.recorder.hooks import around
+
+PAIRS, WARM_UP_PAIRS, ROLLOUTS, STEPS = 800, 20, 16, 16
+
+
+def real_throughput(llm, folder):
+    writing = _writing_only_in_recorded_runs()
+    rolltape.start_recording(folder / "runs", llm)
+    core = llm.llm_engine.engine_core.engine_core
+    scheduler, weights = core.scheduler, core.rolltape_adapter.recording.weights
+    hooks = {name: hook for name, hook in vars(scheduler).items() if callable(getattr(type(scheduler), name, None))}
+    prompts = [{"prompt_token_ids": [10 + number] * 8} for number in range(ROLLOUTS)]
+    params = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True, logprobs=0)
+
+    def seconds(recorded):
+        for name, hook in hooks.items():
+            setattr(scheduler, name, hook if recorded else getattr(type(scheduler), name).__get__(scheduler))
+        with nullcontext() if recorded else writing:
+            # The run in between would look like a pause for an update, which an engine at work does not have.
+            weights.step_ended()
+            began = time.perf_counter()
+            llm.generate(prompts, params, use_tqdm=False)
+            with writing if recorded else nullcontext():
+                return time.perf_counter() - began
+
+    orders = ((number % 2, 1 - number % 2) for number in range(WARM_UP_PAIRS + PAIRS))
+    pairs = [{recorded: seconds(recorded) for recorded in order} for order in orders][WARM_UP_PAIRS:]
+    without, recorded = (statistics.fmean(pair[arm] for pair in pairs) for arm in (0, 1))
+    margin = 2 * statistics.stdev(pair[0] - pair[1] for pair in pairs) / PAIRS**0.5 / recorded
+    return {"mean": without / recorded, "margin": margin, "step": 1000 * without / STEPS}
+
+
+def _writing_only_in_recorded_runs():
+    """Gives a lock that holds the writing thread back. Per second of recorded runs, it writes as often as ever."""
+    lock = threading.Lock()
+
+    def in_turn(save, *arguments):
+        with lock:
+            save(*arguments)
+
+    around(tape.Tape, "_save", in_turn)
+    tape.FLUSH_SECONDS *= 2
+    return lock
