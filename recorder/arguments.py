@@ -12,10 +12,12 @@ from rolltape.recorder.plain import plain
 from rolltape.traces.secrets import scrub
 
 _LATEST = "ROLLTAPE_ARGUMENTS"
+_CHOSE_GENERATION = "ROLLTAPE_VLLM_CHOSE_GENERATION"
 _by_config: dict[int, str] = {}
 
 
 def install() -> None:
+    from vllm import envs
     from vllm.engine.arg_utils import EngineArgs
 
     found: dict[int, dict[str, Any]] = {}
@@ -28,6 +30,8 @@ def install() -> None:
         publish(config, found.pop(id(engine_args)))
 
     observe(EngineArgs, "create_engine_config", before=note, after=created)
+    if hasattr(envs, "set_vllm_use_v1"):
+        observe(envs, "set_vllm_use_v1", after=lambda *_, **__: os.environ.update({_CHOSE_GENERATION: "1"}))
 
 
 def publish(config: Any, arguments: dict[str, Any]) -> None:
@@ -37,6 +41,11 @@ def publish(config: Any, arguments: dict[str, Any]) -> None:
 
 def arguments_of(config: Any) -> dict[str, Any]:
     return dict(json.loads(_by_config.get(id(config)) or os.environ.get(_LATEST, "{}")))
+
+
+def vllm_chose_generation() -> bool:
+    """Where the user left VLLM_USE_V1 unset, vLLM writes its own choice there."""
+    return _CHOSE_GENERATION in os.environ
 
 
 def _set_by_user(engine_args: Any) -> dict[str, Any]:

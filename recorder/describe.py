@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from rolltape.recorder.arguments import arguments_of
+from rolltape.recorder.arguments import arguments_of, vllm_chose_generation
 from rolltape.recorder.plain import dotted, plain
 from rolltape.recorder.probe import Facts
 from rolltape.traces.engine import Engine
@@ -22,6 +22,7 @@ ENGINE_VARIABLES = [
     "VLLM_FLASH_ATTN_VERSION",
     "VLLM_USE_FLASHINFER_SAMPLER",
 ]
+CHOSE_GENERATION = "env.VLLM_USE_V1_was_unset"
 
 
 def describe(config: Any, facts: Facts, tokenizer: Any) -> Engine:
@@ -32,6 +33,8 @@ def describe(config: Any, facts: Facts, tokenizer: Any) -> Engine:
     resolved["model_config.head_dtype"] = facts.head_dtype or plain(getattr(model, "head_dtype", model.dtype))
     resolved["worker.attention_backend"] = facts.attention_backend
     resolved |= {f"env.{name}": os.environ[name] for name in ENGINE_VARIABLES if name in os.environ}
+    if vllm_chose_generation():
+        resolved[CHOSE_GENERATION] = True
     arguments = arguments_of(config)
     # Offline, vLLM replaces a hub name with a path in the cache, which no other machine has.
     name = _hub_name(str(arguments.get("model", model.model)))

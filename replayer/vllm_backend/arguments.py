@@ -3,12 +3,15 @@
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Iterable
+from importlib import metadata
 from typing import Any
 
-from rolltape.recorder.describe import ENGINE_VARIABLES
+from rolltape.recorder.describe import CHOSE_GENERATION, ENGINE_VARIABLES
 from rolltape.recorder.v0 import has_v0
 from rolltape.replayer.job import Job
+from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 
 # These sample several tokens in one step, and forcing replaces one at a time.
@@ -17,19 +20,30 @@ _FLOAT32 = ("float32", "fp32", "float")
 
 
 def set_variables(job: Job) -> None:
-    """Before vLLM is imported. An upgrade keeps a job's environment, so the recording's variables carry over."""
-    carried = {name: job.recorded.config.get(f"env.{name}") for name in ENGINE_VARIABLES}
-    # Releases that have lost V0 refuse to start with this one.
-    if not has_v0():
-        del carried["VLLM_USE_V1"]
-    for name, value in carried.items():
-        # A plain word only: anything with a dot could name code.
-        if isinstance(value, str) and value.replace("_", "").isalnum():
-            os.environ.setdefault(name, value)
+    """Before vLLM is imported."""
+    for name, value in carried_variables(job.recorded, metadata.version("vllm") if has_v0() else None).items():
+        os.environ.setdefault(name, value)
     for name, value in job.settings.items():
         if name.isupper():
             os.environ[name] = str(int(value) if isinstance(value, bool) else value)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def carried_variables(recorded: Engine, version_with_v0: str | None) -> dict[str, str]:
+    """An upgrade keeps a job's environment, so the recording's variables carry over."""
+    carried = {name: recorded.config.get(f"env.{name}") for name in ENGINE_VARIABLES}
+    # Another release makes its own choice of V0 or V1, and one that has lost V0 refuses to start with this variable.
+    chooses = recorded.config.get(CHOSE_GENERATION) and _release(version_with_v0) != _release(recorded.version)
+    if chooses or not version_with_v0:
+        del carried["VLLM_USE_V1"]
+    # A plain word only: anything with a dot could name code.
+    return {
+        name: value for name, value in carried.items() if isinstance(value, str) and value.replace("_", "").isalnum()
+    }
+
+
+def _release(version: str | None) -> list[str]:
+    return re.findall(r"\d+", version or "")[:3]
 
 
 def fit_arguments(job: Job) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -13,6 +13,7 @@ from rolltape.replayer.job import Job
 from rolltape.replayer.options import Options, format_setting, parse_settings
 from rolltape.replayer.plan import plan
 from rolltape.replayer.selection import Selected, select
+from rolltape.replayer.vllm_backend.arguments import carried_variables
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
@@ -170,3 +171,9 @@ def test_what_filled_a_stale_cache_runs_again_as_a_primer(tmp_path):
     scoring = Options(mode="score", ids=["r3"], weights=weights)
     [task] = plan(trace, select(trace, scoring), "out", scoring)
     assert (task.job.primers, task.scored_cold) == ([], {"r2", "r3"})
+
+
+def test_the_generation_that_a_user_chose_carries_over_while_it_exists():
+    engine = Engine(version="0.8.5", config={"env.VLLM_USE_V1": "0", "env.VLLM_ATTENTION_BACKEND": "some.code"})
+    assert carried_variables(engine, "0.10.2") == {"VLLM_USE_V1": "0"}
+    assert carried_variables(engine, None) == {}

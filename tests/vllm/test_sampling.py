@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rolltape import compare, replay
+from rolltape.replayer.vllm_backend.arguments import carried_variables
 from tests.engines import IN_PROCESS, V0, V18, V32, assert_trace_is_what_was_received, record
 from tests.support import MODEL, cli
 
@@ -52,6 +53,10 @@ def test_parameters_and_configuration_are_recorded_as_resolved(recorded):
     # Written by the user, even where it is the default; and not written, though it was resolved.
     assert trace.engine.arguments.get("logprobs_mode") == ARGUMENTS[engine].get("logprobs_mode")
     assert "enable_prefix_caching" not in trace.engine.arguments
+    # 0.8.5 fell back to V0 by itself, which must not hold a later release back.
+    assert carried_variables(trace.engine, "0.10.2") == {}
+    same_release = carried_variables(trace.engine, "0.8.5.post2+cpu")
+    assert same_release == ({"VLLM_USE_V1": "0"} if engine == V0 else {})
     assert "hunter2" not in cli("info", trace.location, "--json").stdout
 
 
