@@ -45,6 +45,14 @@ def lists_of(column: pa.ListArray) -> list[Any]:
     return [values[start:end] if present else None for present, start, end in rows]
 
 
+def unknown_of(column: pa.ListArray) -> list[Array | None]:
+    """For each list, where its entries are null; None if nowhere."""
+    if not (values := column.flatten()).null_count:
+        return [None] * len(column)
+    masks = np.split(values.is_null().to_numpy(zero_copy_only=False), offsets_of(lengths_of(column))[1:-1])
+    return [mask if mask.any() else None for mask in masks]
+
+
 def list_column(values: Array | pa.Array, lengths: Array, absent: Array | None = None) -> pa.ListArray:
     """Cuts flat values into lists. Rows that are `absent` must have length 0 and become null."""
     if len(values) >= 2**31:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, lists_of, offsets_of
+from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, lists_of, offsets_of, unknown_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.shapes import is_object
@@ -100,19 +100,20 @@ def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
     """Yields a batch's rollouts; their arrays are read-only views of it."""
     columns = {name: batch[name].to_pylist() for name in [*_PLAIN_NAMES, "sampling", "seed", "lora", "top_k"]}
     columns |= {column.name: lists_of(batch[column.name]) for column in _ARRAY_FIELDS}
-    logprobs = batch["logprobs"].flatten()
-    if logprobs.null_count:
-        ends = offsets_of(lengths_of(batch["logprobs"]))[1:-1]
-        masks = np.split(logprobs.is_null().to_numpy(zero_copy_only=False), ends)
-        columns["unknown"] = [mask if mask.any() else None for mask in masks]
+    columns["unknown"] = unknown_of(batch["logprobs"])
     for row in zip(*columns.values(), strict=True):
         values = dict(zip(columns, row, strict=True))
         seed, top_k = values.pop("seed"), values.pop("top_k")
-        values["sampling"] = json.loads(values["sampling"] or "{}") | ({} if seed is None else {"seed": seed})
+        values["sampling"] = sampling_of(values["sampling"], seed)
         values["lora"] = values["lora"] and json.loads(values["lora"])
         for column in TOP_FIELDS:
             values[column.name] = values[column.name].reshape(-1, top_k) if top_k else None
         yield Rollout(**values)
+
+
+def sampling_of(text: str | None, seed: int | None) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(text or "{}")
+    return values if seed is None else values | {"seed": seed}
 
 
 def inconsistency(batch: pa.RecordBatch) -> str | None:

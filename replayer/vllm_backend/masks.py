@@ -36,7 +36,8 @@ def v0_rules(group: Any, size: int) -> list[Rule]:
 
 
 def v1_rules(request: Any, manager: Any, size: int) -> list[Rule]:
-    rules = [_grammar_rule(request, manager, size)] if request.structured_output_request else []
+    # On 0.10, a request without a grammar has a structured_output_request too.
+    rules = [_grammar_rule(request, manager, size)] if request.use_structured_output else []
     words = request.sampling_params.bad_words_token_ids
 
     def without_bad_words(past: list[int]) -> Array:

@@ -35,8 +35,8 @@ class Scheduler:
 
     def is_compiling(self) -> bool:
         """A request that waits for its grammar leaves the engine idle for a while."""
-        constrained = (request.structured_output_request for request in self._scheduler.requests.values())
-        return any(request and request.grammar is None for request in constrained)
+        requests = self._scheduler.requests.values()
+        return any(r.use_structured_output and r.structured_output_request.grammar is None for r in requests)
 
     def newest(self) -> Any:
         """The request that was added last."""

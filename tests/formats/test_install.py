@@ -1,7 +1,9 @@
 """rolltape as users get it: built, and installed outside the checkout."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from rolltape.replayer.environments import prepare
@@ -72,18 +75,26 @@ def test_the_demo_runs_from_a_git_url(source, tmp_path):
     assert "raw-vs-processed" in run_demo_from(f"git+{repository.as_uri()}", tmp_path)
 
 
-def moved_by_installing(wheel, engine, *options):
-    plan = run(find_uv_bin(), "pip", "install", "--dry-run", "--python", prepare(engine).python, wheel, *options)
-    assert " + rolltape" in plan
-    return set(re.findall(r"^ - ([\w.-]+)", plan, re.MULTILINE))
+@pytest.mark.parametrize("engine", [V0, V18, V32])
+def test_installing_as_documented_moves_nothing_in_an_engine_environment(wheel, engine, tmp_path):
+    pip = sys.executable, "-m", "pip", "--python", prepare(engine).python
+    page = (ROOT / "docs" / "recording.md").read_text()
+    listing, installing = (
+        re.search(rf"^pip ({verb} .*installed.txt)$", page, re.MULTILINE)[1] for verb in ("list", "install")
+    )
+    run("sh", "-c", f"{shlex.join(map(str, pip))} {listing}", cwd=tmp_path)
+    there = {canonicalize_name(line.split("==")[0]) for line in (tmp_path / "installed.txt").read_text().split()}
+    arguments = [wheel if word == "." else word for word in installing.split()]
+    run(*pip, *arguments, "--dry-run", "--report", "plan.json", cwd=tmp_path)
+    plan = json.loads((tmp_path / "plan.json").read_text())["install"]
+    added = {canonicalize_name(package["metadata"]["name"]) for package in plan}
+    assert {"rolltape", "textual"} <= added
+    assert "torch" in there
+    assert not added & there
 
 
 @pytest.mark.parametrize("engine", [V18, V32])
-def test_installing_moves_nothing_in_an_engine_environment(wheel, engine):
-    assert moved_by_installing(wheel, engine) == set()
-
-
-def test_installing_beside_the_oldest_engine(wheel):
-    """Installers take the newest Textual, which needs a newer Rich and Pygments than April 2025 had."""
-    assert moved_by_installing(wheel, V0) <= {"rich", "pygments"}
-    assert moved_by_installing(wheel, V0, "textual<5") == set()
+def test_a_bare_install_moves_nothing_beside_a_recent_engine(wheel, engine):
+    plan = run(find_uv_bin(), "pip", "install", "--dry-run", "--python", prepare(engine).python, wheel)
+    assert " + rolltape" in plan
+    assert not re.findall(r"^ - ", plan, re.MULTILINE)

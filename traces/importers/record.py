@@ -165,5 +165,7 @@ def _packed(values: list[Any] | Array, code: str) -> Array | None:
     except (struct.error, OverflowError):
         return None
     # struct takes true and false for 1 and 0.
+    if not values or (array[array.argmin()] > 1 if code == "i" else array[array.argmax()] < 0):
+        return array
     suspects = (array <= 1 if code == "i" else array >= 0).nonzero()[0].tolist()
     return None if suspects and bool in map(type, map(values.__getitem__, suspects)) else array

@@ -1,0 +1,103 @@
+"""A batch of rollouts as lines of plain JSONL. It goes column by column, since rollouts may be short and many."""
+
+import json
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from rolltape.traces.columns import Array, flat_values, lists_of, unknown_of
+from rolltape.traces.importers.record import HTTP_MINUS_INFINITY
+from rolltape.traces.rollout import sampling_of
+
+_AS_THEY_ARE = ("group", "cached_tokens", "finish_reason", "request_id", "cache_salt", "unreplayable")
+_INTEGER_LISTS = ("ranks", "picked_ids", "preempted_at")
+# orjson writes null for all that is not finite. Doubles that no float32 reaches stand in, and are then spelled out.
+_STAND_INS = {"nan": 1e301, "neginf": -1e300, "posinf": 1e300}
+_SPELLINGS = list(zip(map(orjson.dumps, _STAND_INS.values()), (b"NaN", b"-Infinity", b"Infinity"), strict=True))
+_AS_A_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+
+# By field, each row's value; None leaves the field out.
+_Columns = dict[str, list[Any]]
+
+
+def lines_of(batch: pa.RecordBatch, shared: dict[str, Any]) -> Iterator[bytes]:
+    columns = {name: values for name, values in _columns(batch).items() if any(value is not None for value in values)}
+    columns |= {name: [_json(value)] * len(batch) for name, value in shared.items() if value is not None}
+    for row in zip(*columns.values(), strict=True):
+        line = {name: value for name, value in zip(columns, row, strict=True) if value is not None}
+        yield orjson.dumps(line, option=_AS_A_LINE)
+
+
+def _columns(batch: pa.RecordBatch) -> _Columns:
+    columns = {"id": batch["id"].to_pylist()}
+    columns |= {name: lists_of(batch[name]) for name in ("prompt_token_ids", "token_ids")}
+    columns |= {"logprobs": _floats(batch["logprobs"]), **_tops(batch), "entropies": _floats(batch["entropies"])}
+    columns |= _versions(batch)
+    columns |= {name: batch[name].to_pylist() for name in _AS_THEY_ARE}
+    columns |= {name: lists_of(batch[name]) for name in _INTEGER_LISTS}
+    sampling = cache(lambda text, seed: _json(values) if (values := sampling_of(text, seed)) else None)
+    columns["sampling"] = list(map(sampling, batch["sampling"].to_pylist(), batch["seed"].to_pylist()))
+    columns["lora"] = [text and _json(json.loads(text)) for text in batch["lora"].to_pylist()]
+    for name in ("reward", "time"):
+        columns[name] = [n if n is None or math.isfinite(n) else _json(n) for n in batch[name].to_pylist()]
+    return columns
+
+
+def _json(value: Any) -> orjson.Fragment:
+    """Python's encoder keeps NaN and Infinity."""
+    return orjson.Fragment(json.dumps(value, separators=(",", ":")))
+
+
+def _floats(column: pa.ListArray) -> list[Any]:
+    doubles = column.cast(pa.list_(pa.float64()))
+    if _are_ordinary(flat_values(doubles)):
+        return lists_of(doubles)
+    rows = zip(lists_of(doubles), unknown_of(column), strict=True)
+    return [None if values is None else orjson.Fragment(_numbers(values, unknown)) for values, unknown in rows]
+
+
+def _versions(batch: pa.RecordBatch) -> _Columns:
+    versions = batch["versions"].to_pylist()
+    columns = {"weight_version": [spans[0] if spans else None for spans in versions]}
+    for name, values in (("versions", versions), ("version_starts", lists_of(batch["version_starts"]))):
+        columns[name] = [None if v is None or len(v) == 1 else row for v, row in zip(versions, values, strict=True)]
+    return columns
+
+
+def _tops(batch: pa.RecordBatch) -> _Columns:
+    rows = zip(batch["top_k"].to_pylist(), lists_of(batch["top_ids"]), lists_of(batch["top_logprobs"]), strict=True)
+    tops = [_top(ids.reshape(-1, k), logprobs.reshape(-1, k)) if k else {} for k, ids, logprobs in rows]
+    return {name: [top.get(name) for top in tops] for name in ("top_logprobs", "top_width")}
+
+
+def _top(ids: Array, logprobs: Array) -> dict[str, Any]:
+    # Ids go through as doubles, in one array with the logprobs. Only an id is ever followed by a comma.
+    text = _numbers(np.stack([ids, logprobs], axis=2, dtype=np.float64)).replace(b".0,", b",")
+    if ids.size and ids.min() >= 0:
+        return {"top_logprobs": orjson.Fragment(text)}
+    unpadded = text.replace(b",[-1,-Infinity]", b"").replace(b"[-1,-Infinity]", b"")
+    return {"top_logprobs": orjson.Fragment(unpadded), "top_width": ids.shape[1]}
+
+
+def _are_ordinary(values: Array) -> bool:
+    """An unknown value is NaN here, and so is not."""
+    return bool(np.abs(values).max(initial=0) < -HTTP_MINUS_INFINITY)
+
+
+def _numbers(values: Array, unknown: Array | None = None) -> bytes:
+    if _are_ordinary(values):
+        return orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY) if values.size else b"[]"
+    values = np.nan_to_num(values, **_STAND_INS)  # type: ignore[call-overload]
+    # A true -9999 must not read back as -inf: the next double is the same float32.
+    values[values == HTTP_MINUS_INFINITY] = np.nextafter(HTTP_MINUS_INFINITY, 0)
+    if unknown is not None:
+        values[unknown] = np.nan
+    text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
+    for stand_in, spelling in _SPELLINGS:
+        text = text.replace(stand_in, spelling)
+    return text
