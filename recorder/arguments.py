@@ -12,7 +12,8 @@ from rolltape.recorder.plain import plain
 from rolltape.traces.secrets import scrub
 
 _LATEST = "ROLLTAPE_ARGUMENTS"
-_CHOSE_GENERATION = "ROLLTAPE_VLLM_CHOSE_GENERATION"
+# Where the user left VLLM_USE_V1 unset, vLLM writes its own choice there. This variable then holds that choice too.
+VLLMS_CHOICE = "ROLLTAPE_VLLM_CHOSE_V1"
 _by_config: dict[int, str] = {}
 
 
@@ -31,7 +32,7 @@ def install() -> None:
 
     observe(EngineArgs, "create_engine_config", before=note, after=created)
     if hasattr(envs, "set_vllm_use_v1"):
-        observe(envs, "set_vllm_use_v1", after=lambda *_, **__: os.environ.update({_CHOSE_GENERATION: "1"}))
+        observe(envs, "set_vllm_use_v1", after=_note_choice)
 
 
 def publish(config: Any, arguments: dict[str, Any]) -> None:
@@ -44,8 +45,11 @@ def arguments_of(config: Any) -> dict[str, Any]:
 
 
 def vllm_chose_generation() -> bool:
-    """Where the user left VLLM_USE_V1 unset, vLLM writes its own choice there."""
-    return _CHOSE_GENERATION in os.environ
+    return os.environ.get(VLLMS_CHOICE, "") == os.environ.get("VLLM_USE_V1")
+
+
+def _note_choice(*_: Any, **__: Any) -> None:
+    os.environ[VLLMS_CHOICE] = os.environ["VLLM_USE_V1"]
 
 
 def _set_by_user(engine_args: Any) -> dict[str, Any]:

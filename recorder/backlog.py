@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, repeat
+from math import ceil
 from operator import attrgetter, floordiv, itemgetter
 from typing import Any
 
@@ -91,6 +92,8 @@ class Backlog:
             self._steps.append(record)
             self._row_keys.append(self._last_keys)
         elif isinstance(record, Flight):
+            # Upwards, so that it stays after a cache reset that came just before it.
+            record.time = ceil(record.time * 1000) / 1000
             self.starts.append(record)
             self._keys[record.handle] = _as_text(record.key)
             self._handles[record.key] = record.handle
@@ -102,7 +105,6 @@ class Backlog:
         """In a `forced` replay, a step's last column holds the engine's own pick and the entropy."""
         for flight in self.starts:
             flight.id = flight.id or f"{writer}-{flight.key}"
-            flight.time = int(flight.time * 1000) / 1000
         starts, prompts = list(map(_read_start, self.starts)), [flight.prompt for flight in self.starts]
         if not self._steps:
             return Steps(starts, prompts, self.ends[:])

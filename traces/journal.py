@@ -1,7 +1,7 @@
 """Rollouts in flight, kept a second's worth of steps at a time.
 
 A live writer appends each second's steps to a journal, and moves rollouts to a segment in bulk once they have ended.
-A journal is plain JSON and bytes: Arrow's code, run once a second on cold caches, would double the cost of a write.
+A journal is plain JSON and bytes, because Arrow's code is slow when it runs once a second on cold caches.
 """
 
 import json
@@ -64,7 +64,7 @@ class Steps:
 
     @classmethod
     def decode(cls, frame: bytes) -> tuple[Self, int]:
-        """The steps and `stored`. Raises one of `MALFORMED` for what `encode` cannot have given."""
+        """The steps and `stored`."""
         offset = frame.index(b"\n") + 1
         header = json.loads(frame[:offset])
 
@@ -83,9 +83,6 @@ class Steps:
             raise ValueError("the runs do not add up to the tokens")
         ends = [End(*end) for end in header["ends"]]
         return cls(list(map(tuple, header["starts"])), prompts, ends, runs, tokens), int(header["stored"])
-
-
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, pa.ArrowException)
 
 
 def runs_of(keys: Array, versions: Array | int) -> Array:

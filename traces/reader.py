@@ -13,12 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs
 
-from rolltape.traces import frames, journal_1, manifest, schema, shapes
-from rolltape.traces.assembly import Assembly
+from rolltape.traces import frames, manifest, schema, shapes
 from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.journal import MALFORMED, Steps
+from rolltape.traces.journal_file import JOURNAL_FILES, read_journal
 from rolltape.traces.rollout import Rollout, from_batch, inconsistency
 
 
@@ -241,14 +240,14 @@ class Trace:
             yield from frames.batch_frames(file, self._shown(segment))
 
     def _open_journal(self, name: str) -> tuple[str, pa.NativeFile] | None:
-        for file in (f"{name}/{schema.JOURNAL_FILE}", f"{name}/{journal_1.FILE}"):
+        for file in (f"{name}/{known}" for known in JOURNAL_FILES):
             with suppress(FileNotFoundError):
                 return file, self._filesystem.open_input_file(f"{self._root}/{file}")
         return None
 
     def _with_journal(self, source: Source, chunks: list[Chunk], file: str, journal: pa.NativeFile) -> list[Chunk]:
         with journal:
-            recent, expected = _read_journal(journal, self._shown(file))
+            recent, expected = read_journal(journal, self._shown(file))
         counted, kept = 0, []
         for chunk in chunks:
             if counted < expected:
@@ -283,22 +282,3 @@ class Trace:
             if not self.salvage:
                 raise
             self.damage.add(f"{error.file} {error.problem}")
-
-
-def _read_journal(journal: pa.NativeFile, name: str) -> tuple[pa.RecordBatch, int]:
-    """Its rollouts, and how many were in segments when it began."""
-    try:
-        if name.endswith(journal_1.FILE):
-            decoded = list(map(journal_1.decode, frames.read_all(journal, name, journal_1.SCHEMA)))
-        else:
-            decoded = list(map(Steps.decode, frames.contents(journal, name)))
-        if not decoded:
-            raise DamagedTraceError(name, "is cut short")
-        assembly = Assembly([steps for steps, _ in decoded])
-        keys = sorted(assembly.started)
-        # A shared prompt is stored once, so a small file can ask for any amount of memory.
-        if 4 * assembly.sizes(keys).sum() > frames.MAX_FRAME_BYTES:
-            raise DamagedTraceError(name, "holds more than 2 GiB of tokens")
-        return assembly.batch(keys), decoded[0][1]
-    except MALFORMED as error:
-        raise DamagedTraceError(name, "holds invalid steps") from error

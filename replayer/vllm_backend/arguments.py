@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
 
+from rolltape.recorder.arguments import VLLMS_CHOICE
 from rolltape.recorder.describe import CHOSE_GENERATION, ENGINE_VARIABLES
 from rolltape.recorder.v0 import has_v0
 from rolltape.replayer.job import Job
@@ -33,9 +34,11 @@ def carried_variables(recorded: Engine, version_with_v0: str | None) -> dict[str
     """An upgrade keeps a job's environment, so the recording's variables carry over."""
     carried = {name: recorded.config.get(f"env.{name}") for name in ENGINE_VARIABLES}
     # Another release makes its own choice of V0 or V1, and one that has lost V0 refuses to start with this variable.
-    chooses = recorded.config.get(CHOSE_GENERATION) and _release(version_with_v0) != _release(recorded.version)
-    if chooses or not version_with_v0:
+    was_chosen = recorded.config.get(CHOSE_GENERATION)
+    if not version_with_v0 or (was_chosen and _release(version_with_v0) != _release(recorded.version)):
         del carried["VLLM_USE_V1"]
+    elif was_chosen:
+        carried[VLLMS_CHOICE] = carried["VLLM_USE_V1"]
     # A plain word only: anything with a dot could name code.
     return {
         name: value for name, value in carried.items() if isinstance(value, str) and value.replace("_", "").isalnum()

@@ -56,7 +56,7 @@ def test_parameters_and_configuration_are_recorded_as_resolved(recorded):
     # 0.8.5 fell back to V0 by itself, which must not hold a later release back.
     assert carried_variables(trace.engine, "0.10.2") == {}
     same_release = carried_variables(trace.engine, "0.8.5.post2+cpu")
-    assert same_release == ({"VLLM_USE_V1": "0"} if engine == V0 else {})
+    assert same_release.get("VLLM_USE_V1") == ("0" if engine == V0 else None)
     assert "hunter2" not in cli("info", trace.location, "--json").stdout
 
 
@@ -65,6 +65,7 @@ def test_a_forced_replay_repeats_every_feature(recorded, tmp_path):
     replayed = replay(trace, tmp_path / "forced", engine=engine)
     comparison = compare(trace, replayed)
     assert not replayed.replay["not_reproduced"]
+    assert carried_variables(replayed.engine, "0.10.2") == {}
     assert comparison.summary.tokens == trace.token_count
     # Not always 0: the tokens sampled past a stop string changed the recording's batches.
     assert comparison.metrics["max_abs_diff"] < 1e-4
