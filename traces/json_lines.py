@@ -55,7 +55,7 @@ def _json(value: Any) -> orjson.Fragment:
 
 def _floats(column: pa.ListArray) -> list[Any]:
     doubles = column.cast(pa.list_(pa.float64()))
-    if _are_ordinary(flat_values(doubles)):
+    if _are_ordinary(flat_values(column)):
         return lists_of(doubles)
     rows = zip(lists_of(doubles), unknown_of(column), strict=True)
     return [None if values is None else orjson.Fragment(_numbers(values, unknown)) for values, unknown in rows]
@@ -86,7 +86,7 @@ def _top(ids: Array, logprobs: Array) -> dict[str, Any]:
 
 def _are_ordinary(values: Array) -> bool:
     """An unknown value is NaN here, and so is not."""
-    return bool(np.abs(values).max(initial=0) < -HTTP_MINUS_INFINITY)
+    return bool(HTTP_MINUS_INFINITY < values.min(initial=0) <= values.max(initial=0) < np.inf)
 
 
 def _numbers(values: Array, unknown: Array | None = None) -> bytes:
