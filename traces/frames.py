@@ -61,7 +61,7 @@ class FrameFile:
                 size = self._write_at(packed, self._write_at(_header(len(packed), rows, tokens), size))
                 all_rows += rows
                 del content, packed  # so that the next frame reuses their memory
-        except OSError:
+        except Exception:
             self._file.truncate(self.size)
             raise
         self.size = size

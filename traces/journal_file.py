@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from rolltape.traces import frames
 from rolltape.traces.assembly import Assembly
-from rolltape.traces.columns import flat_values
+from rolltape.traces.columns import flat_values, lists_of
 from rolltape.traces.errors import DamagedTraceError
 from rolltape.traces.journal import DTYPES, ENDS, STARTS, End, Steps, runs_of
 from rolltape.traces.schema import JOURNAL_FILE, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
@@ -52,7 +52,7 @@ def _decode_format_1(batch: pa.RecordBatch) -> tuple[Steps, int]:
     *columns, prompts = batch["starts"].flatten().flatten()
     steps = Steps(
         list(zip(*(column.to_pylist() for column in columns), strict=True)),
-        [prompt.values.to_numpy().tobytes() for prompt in prompts],
+        [prompt.tobytes() for prompt in lists_of(prompts)],
         [End(**end) for end in batch["ends"].flatten().to_pylist()],
         runs_of(keys, versions),
         tokens,

@@ -27,7 +27,7 @@ class LiveWriter:
         self._journal: FrameFile | None = None
         # All that is not in a segment: what the journal began with, and then its other frames.
         self._held = [Steps([], [], [])]
-        self._carried = self._added = 0
+        self._added = 0
 
     def append(self, steps: Steps) -> None:
         journal = self._journal or self._begin_journal()
@@ -37,14 +37,15 @@ class LiveWriter:
 
     def store_ended(self) -> None:
         """Acts rarely enough that carrying the rollouts in flight over to the next journal costs little."""
-        if self._added <= max(4 * BATCH_TOKENS, self._carried) and len(self._held) <= _MAX_JOURNAL_FRAMES:
+        grown = self._added > 4 * BATCH_TOKENS and self._added > self._held[0].size
+        if not grown and len(self._held) <= _MAX_JOURNAL_FRAMES:
             return
         assembly = Assembly(self._held)
         # The next steps may still correct the latest ends.
         ended = assembly.ended - {end.key for end in self._held[-1].ends}
         self._store(assembly, sorted(ended))
         self._held = [assembly.steps(sorted(assembly.started - ended))]
-        self._carried, self._added = self._held[0].size, 0
+        self._added = 0
         self._close_journal()
         self._begin_journal()
 

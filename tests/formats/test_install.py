@@ -93,8 +93,18 @@ def test_installing_as_documented_moves_nothing_in_an_engine_environment(wheel, 
     assert not added & there
 
 
+def moved_by_installing(wheel, engine, *options):
+    plan = run(find_uv_bin(), "pip", "install", "--dry-run", "--python", prepare(engine).python, wheel, *options)
+    assert " + rolltape" in plan
+    return set(re.findall(r"^ - ([\w.-]+)", plan, re.MULTILINE))
+
+
 @pytest.mark.parametrize("engine", [V18, V32])
 def test_a_bare_install_moves_nothing_beside_a_recent_engine(wheel, engine):
-    plan = run(find_uv_bin(), "pip", "install", "--dry-run", "--python", prepare(engine).python, wheel)
-    assert " + rolltape" in plan
-    assert not re.findall(r"^ - ", plan, re.MULTILINE)
+    assert moved_by_installing(wheel, engine) == set()
+
+
+def test_a_bare_install_beside_the_oldest_engine(wheel):
+    """Installers take the newest Textual, which needs a newer Rich and Pygments than April 2025 had."""
+    assert moved_by_installing(wheel, V0) <= {"rich", "pygments"}
+    assert moved_by_installing(wheel, V0, "textual<5") == set()
