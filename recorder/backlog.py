@@ -48,11 +48,11 @@ class Flight:
     preempted_at: list[int] | None = None
 
 
-# An array's bytes and its dtype, which differs between model runners.
-Copied = tuple[bytes, np.dtype[Any]]
 # A row per token: whose it is, the weight version, ids and logprobs as [rows, 1 + top_k] with the sampled token
-# first, and ranks. A row whose handle is not in flight is left out.
-Step = tuple[Sequence[Hashable], int, Copied, Copied, Copied | None]
+# first, and ranks. Each array is its bytes and its dtype, which differs between model runners.
+# A row whose handle is not in flight is left out.
+_Dtype = np.dtype[Any]
+Step = tuple[Sequence[Hashable], int, bytes, _Dtype, bytes, _Dtype, bytes | None, _Dtype | None]
 
 
 class Backlog:
@@ -111,9 +111,10 @@ class Backlog:
         return Steps(starts, prompts, self.ends[:], *self._runs_and_tokens(forced))
 
     def _runs_and_tokens(self, forced: bool) -> tuple[Array, dict[str, Array]]:
-        rows, versions, token_ids, logprobs, ranks = zip(*self._steps, strict=True)
+        rows, versions, ids, id_types, logprobs, logprob_types, ranks, rank_types = zip(*self._steps, strict=True)
         counts = list(map(len, rows))
-        all_ids, all_logprobs = _stack(token_ids, counts, np.int32(-1)), _stack(logprobs, counts, np.float32(-np.inf))
+        all_ids = _stack(ids, id_types, counts, np.int32(-1))
+        all_logprobs = _stack(logprobs, logprob_types, counts, np.float32(-np.inf))
         keys = np.frombuffer("".join(self._row_keys).encode("latin-1"), np.int32)
         tokens = {"token_ids": all_ids[:, 0], "logprobs": all_logprobs[:, 0]}
         top = slice(1, -1 if forced else None)
@@ -122,7 +123,7 @@ class Backlog:
         if forced:
             tokens |= {"picked_ids": all_ids[:, -1], "entropies": all_logprobs[:, -1]}
         if ranks[0] is not None:
-            tokens["ranks"] = _stack(ranks, counts, np.int32(0))[:, 0]
+            tokens["ranks"] = _stack(ranks, rank_types, counts, np.int32(0))[:, 0]
         # Sorted now, while the steps fit in the processor's cache.
         order = _recorded_by_rollout(keys)
         updated = len(set(versions)) > 1
@@ -142,13 +143,12 @@ def _recorded_by_rollout(keys: Array) -> Array:
     return order if keys.min() >= 0 else order[keys[order] >= 0]
 
 
-def _stack(steps: Sequence[Copied], counts: list[int], padding: np.number[Any]) -> Array:
+def _stack(copies: Sequence[bytes], dtypes: Sequence[_Dtype], counts: list[int], padding: np.number[Any]) -> Array:
     """Gives the dtype of `padding`. A step is as wide as the most top-k that any of its clients asked for."""
-    copies, dtypes = zip(*steps, strict=True)
     row_sizes = list(map(floordiv, map(len, copies), counts))
-    if row_sizes.count(row_sizes[0]) == dtypes.count(dtypes[0]) == len(steps):
+    if row_sizes.count(row_sizes[0]) == dtypes.count(dtypes[0]) == len(copies):
         return np.frombuffer(b"".join(copies), dtypes[0]).reshape(sum(counts), -1).astype(padding.dtype, copy=False)
-    arrays = [np.frombuffer(*step).reshape(count, -1) for step, count in zip(steps, counts, strict=True)]
+    arrays = [np.frombuffer(*step).reshape(count, -1) for *step, count in zip(copies, dtypes, counts, strict=True)]
     stacked = np.full((sum(counts), max(array.shape[1] for array in arrays)), padding)
     for array, end in zip(arrays, accumulate(counts), strict=True):
         stacked[end - len(array) : end, : array.shape[1]] = array

@@ -63,7 +63,9 @@ class Recording:
         # Unlike atexit, this also runs in a multiprocessing child; and when the engine is collected.
         multiprocessing.util.Finalize(self, self.tape.close, exitpriority=100)
 
-    def admit(self, handle: Any, request: Any, prompt: Any, params: Any, unreplayable: str | None) -> Flight | None:
+    def admit(
+        self, handle: Any, request: Any, arrived: float, prompt: Any, params: Any, unreplayable: str | None
+    ) -> Flight | None:
         """Begins a rollout that the adapter will name by `handle`, unless it is not to be recorded."""
         if self._closed:
             return None
@@ -79,7 +81,7 @@ class Recording:
         top_k, sampled_with = self._asking_for_logprobs(params)
         seed = params.seed if params.seed is None or -(2**63) <= params.seed < 2**63 else None
         sampling = self._sampling.encode(params)
-        flight = Flight(handle, key, request.request_id, group, time.time(), sampling, seed, top_k, prompt_ids)
+        flight = Flight(handle, key, request.request_id, group, arrived, sampling, seed, top_k, prompt_ids)
         flight.params, flight.unreplayable = sampled_with, unreplayable
         if request.lora_request:
             flight.lora = json.dumps(describe_adapter(request.lora_request))
@@ -111,8 +113,8 @@ class Recording:
         ids = token_ids.tobytes()
         size = 2 * len(ids) + count * (8 if rows is self._last_rows else _NEW_ROW_BYTES)
         self._last_rows = rows
-        ranks = (ranks.tobytes(), ranks.dtype) if self._keeps_ranks else None
-        self.tape.put((rows, version, (ids, token_ids.dtype), (logprobs.tobytes(), logprobs.dtype), ranks), size)
+        ranks, rank_type = (ranks.tobytes(), ranks.dtype) if self._keeps_ranks else (None, None)
+        self.tape.put((rows, version, ids, token_ids.dtype, logprobs.tobytes(), logprobs.dtype, ranks, rank_type), size)
 
     def preempted(self, handle: Any, position: int) -> None:
         if flight := self.flights.get(handle):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,8 @@ class V0Adapter(Adapter):
             reason = "multimodal input" if group.multi_modal_data else None
             if getattr(sequence.data, "prompt_embeds", None) is not None:
                 reason = "prompt embeddings"
-            if flight := self.recording.admit(sequence.seq_id, group, sequence.prompt_token_ids, resolved, reason):
+            prompt = sequence.prompt_token_ids
+            if flight := self.recording.admit(sequence.seq_id, group, time(), prompt, resolved, reason):
                 logprobs, flight.params = (flight.params or resolved).logprobs, copy.copy(group.sampling_params)
                 flight.params.logprobs = logprobs
                 # Weakly, since a finished sequence can outlive its engine.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from rolltape.recorder import stop_strings
@@ -66,6 +66,8 @@ class V1Adapter(Adapter):
         self._scheduler = scheduler = self.engine.scheduler
         self._rows: list[str] = []
         self._updating = False
+        # Requests are admitted together before the next step, which costs less than one by one.
+        self._arrivals: list[tuple[Any, float]] = []
         # Ends wait for their step's tokens, which the scheduler hands out only afterwards.
         self._ends: list[tuple[str, int, str, bool]] = []
         self._last_ends = self._ends[:]
@@ -83,18 +85,25 @@ class V1Adapter(Adapter):
 
     def _add(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = self._vllm_add(request, *args, **kwargs)
-        try:
-            request_id, params = request.request_id, request.sampling_params
-            # A pooling request samples nothing, and a streaming session's later inputs are not new requests.
-            if params is not None and self._scheduler.requests.get(request_id) is request:
-                prompt = request.prompt_token_ids or []
-                self.recording.admit(request_id, request, prompt, params, _why_unreplayable(request))
-        except Exception as error:
-            self.recording.fail(error)
+        self._arrivals.append((request, time()))
         return result
+
+    def _admit_arrivals(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        for request, arrived in arrivals:
+            try:
+                request_id, params = request.request_id, request.sampling_params
+                # A pooling request samples nothing, and a streaming session's later inputs are not new requests.
+                if params is not None and self._scheduler.requests.get(request_id) is request:
+                    prompt = request.prompt_token_ids or []
+                    self.recording.admit(request_id, request, arrived, prompt, params, _why_unreplayable(request))
+            except Exception as error:
+                self.recording.fail(error)
 
     def _schedule(self, *args: Any, **kwargs: Any) -> Any:
         began, running = perf_counter(), len(self._scheduler.running)
+        if self._arrivals:
+            self._admit_arrivals()
         output = self._vllm_schedule(*args, **kwargs)
         recording = self.recording
         try:
@@ -193,6 +202,7 @@ class V1Adapter(Adapter):
     def _finish_requests(self, original: Callable[..., Any], request_ids: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(request_ids, Iterable) and not isinstance(request_ids, str):
             request_ids = list(request_ids)
+        self._admit_arrivals()
         result = original(request_ids, *args, **kwargs)
         try:
             if self._ends and not self._updating:

@@ -24,7 +24,7 @@ def start(key, top_k=0):
 
 
 def step_of(keys, version, token_ids, logprobs):
-    return list(keys), version, (token_ids.tobytes(), token_ids.dtype), (logprobs.tobytes(), logprobs.dtype), None
+    return list(keys), version, token_ids.tobytes(), token_ids.dtype, logprobs.tobytes(), logprobs.dtype, None, None
 
 
 def feed(tape, batch=32):
