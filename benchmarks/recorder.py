@@ -3,13 +3,13 @@
 python -m benchmarks.recorder [cpu] [throughput] [size] [kills] [memory]
 """
 
-import dataclasses
 import json
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import psutil
 import zstandard
@@ -68,7 +68,7 @@ def memory(folder, total=100_000_000, batch=256, length=512):
     for wave in range(waves):
         keys = np.arange(wave * batch, (wave + 1) * batch)
         for key in keys.tolist():
-            tape.put(dataclasses.replace(start(key), prompt=np.arange(512, dtype=np.int32).tobytes()), 2048)
+            tape.put(msgspec.structs.replace(start(key), prompt=np.arange(512, dtype=np.int32).tobytes()), 2048)
         ids, logprobs = (
             random.integers(0, 50_000, (length, batch, 1), np.int32),
             -random.random((length, batch, 1), np.float32),

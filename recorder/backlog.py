@@ -6,12 +6,12 @@ So it only copies bytes, and all that can wait is done here.
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, repeat
 from math import ceil
 from operator import attrgetter, floordiv, itemgetter
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rolltape.traces.columns import Array
@@ -23,8 +23,7 @@ _read_start = attrgetter(*(field.name for field in STARTS))
 _SPARE_HANDLES = 1024
 
 
-@dataclass(slots=True)
-class Flight:
+class Flight(msgspec.Struct, gc=False):
     """A rollout between its arrival and its end. It goes on the tape when the engine begins to work on it."""
 
     handle: Hashable  # the engine's name for it, which may be used again after its end
@@ -148,7 +147,8 @@ def _stack(copies: Sequence[bytes], dtypes: Sequence[_Dtype], counts: list[int],
     row_sizes = list(map(floordiv, map(len, copies), counts))
     if row_sizes.count(row_sizes[0]) == dtypes.count(dtypes[0]) == len(copies):
         return np.frombuffer(b"".join(copies), dtypes[0]).reshape(sum(counts), -1).astype(padding.dtype, copy=False)
-    arrays = [np.frombuffer(*step).reshape(count, -1) for *step, count in zip(copies, dtypes, counts, strict=True)]
+    steps = zip(copies, dtypes, counts, strict=True)
+    arrays = [np.frombuffer(copy, dtype).reshape(count, -1) for copy, dtype, count in steps]
     stacked = np.full((sum(counts), max(array.shape[1] for array in arrays)), padding)
     for array, end in zip(arrays, accumulate(counts), strict=True):
         stacked[end - len(array) : end, : array.shape[1]] = array

@@ -79,9 +79,9 @@ class Recording:
             self.tape.dropped[refusal] += 1
             return None
         top_k, sampled_with = self._asking_for_logprobs(params)
-        seed = params.seed if params.seed is None or -(2**63) <= params.seed < 2**63 else None
+        seed = int(params.seed) if params.seed is not None and -(2**63) <= params.seed < 2**63 else None
         sampling = self._sampling.encode(params)
-        flight = Flight(handle, key, request.request_id, group, arrived, sampling, seed, top_k, prompt_ids)
+        flight = Flight(handle, key, str(request.request_id), group, arrived, sampling, seed, top_k, prompt_ids)
         flight.params, flight.unreplayable = sampled_with, unreplayable
         if request.lora_request:
             flight.lora = json.dumps(describe_adapter(request.lora_request))
@@ -141,12 +141,14 @@ class Recording:
         if not self._closed and not self.tape.refusal:
             self.tape.put(Event(time.time(), kind, self.weights.version, details))
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: Exception, unadmitted: int = 0) -> None:
         """A fault in a hook stops the recording, never the engine. What it costs is counted in the trace."""
         if not self._stopped:
             warn(f"this engine is NOT being recorded any more: {error!r}")
             self._stopped, self.active = f"the recorder failed ({type(error).__name__})", False
             self._cut_short(self._stopped)
+        if unadmitted:
+            self.tape.dropped[self._stopped] += unadmitted
 
     @property
     def failure(self) -> str | None:
@@ -180,7 +182,7 @@ class Recording:
             return 0, None  # its extra columns are chosen tokens, not the likeliest
         asked = MAX_TOP_K if params.logprobs == -1 else params.logprobs
         if asked is not None and asked >= self.settings.top_k:
-            return min(asked, MAX_TOP_K), None
+            return int(asked) if asked < MAX_TOP_K else MAX_TOP_K, None
         params = copy.copy(params)
         params.logprobs = self.settings.top_k
         return self.settings.top_k, params
@@ -189,5 +191,5 @@ class Recording:
 def _harmless_salt(salt: str) -> str:
     """A salt can be a tenant's secret. Short numbers are weight versions, and a digest keeps the rest distinct."""
     if salt.isdigit() and len(salt) < 8:
-        return salt
+        return str(salt)
     return hashlib.sha256(salt.encode(errors="replace")).hexdigest()[:16]

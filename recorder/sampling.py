@@ -4,6 +4,8 @@ import json
 from operator import itemgetter
 from typing import Any
 
+from msgspec.structs import astuple
+
 from rolltape.recorder.plain import plain
 from rolltape.traces.secrets import scrub
 
@@ -23,17 +25,15 @@ class SamplingEncoder:
     """Consecutive requests mostly differ in no more than their token limit, so the last encoding is reused."""
 
     def __init__(self, params_type: Any) -> None:
-        from msgspec.structs import astuple
-
         apart, fields = {"max_tokens", *_NOT_SAMPLING}, params_type.__struct_fields__
         self._names = [name for name in fields if name[0] != "_" and name not in apart]
         # By position, which is several times as quick as by name.
-        self._all_values, self._pick = astuple, itemgetter(*map(fields.index, self._names))
+        self._pick = itemgetter(*map(fields.index, self._names))
         self._last: tuple[Any, ...] = ()
         self._encoded = self._before_limit = ""
 
     def encode(self, params: Any) -> str:
-        values = self._pick(self._all_values(params))
+        values = self._pick(astuple(params))
         if values != self._last:
             self._last, self._encoded = values, json.dumps(_modern(dict(zip(self._names, values, strict=True))))
             self._before_limit = self._encoded[:-1] + ', "max_tokens": '
@@ -52,4 +52,4 @@ def _modern(values: dict[str, Any]) -> dict[str, Any]:
     if extra := {name: value for name, value in extra.items() if name not in _TRANSPORT_KEYS}:
         values["extra_args"] = scrub(plain(extra))
     values["skip_reading_prefix_cache"] = values.get("skip_reading_prefix_cache") or None
-    return {name: plain(value) for name, value in values.items() if value is not None and value != []}
+    return {name: value for name, value in plain(values).items() if value is not None and value != []}

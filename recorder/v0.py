@@ -120,7 +120,7 @@ class V0Adapter(Adapter):
             if group.lora_request:
                 self.recording.weights.adapter_loaded(group.lora_request, reloads=False)
         except Exception as error:
-            self.recording.fail(error)
+            self.recording.fail(error, unadmitted=group.first_seq.seq_id not in self.recording.flights)
 
     def append(self, sequence: Any, token_id: int, logprobs: dict[int, Any]) -> None:
         forced = logprobs.pop(FORCED_ENTRY, None)

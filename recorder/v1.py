@@ -10,9 +10,6 @@ from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
 from rolltape.recorder.probe import Facts, probe
 
-# vLLM's finish reasons spell themselves out through several Python calls.
-_name_of = cache(str)
-
 
 def install() -> None:
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
@@ -98,7 +95,7 @@ class V1Adapter(Adapter):
                     prompt = request.prompt_token_ids or []
                     self.recording.admit(request_id, request, arrived, prompt, params, _why_unreplayable(request))
             except Exception as error:
-                self.recording.fail(error)
+                self.recording.fail(error, unadmitted=1)
 
     def _schedule(self, *args: Any, **kwargs: Any) -> Any:
         began, running = perf_counter(), len(self._scheduler.running)
@@ -187,7 +184,7 @@ class V1Adapter(Adapter):
 
     def _free(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            params, reason = request.sampling_params, _name_of(request.get_finished_reason())
+            params, reason = request.sampling_params, _finish_reason(request.status)
             self._ends.append((request.request_id, request.num_output_tokens, reason, bool(params and params.stop)))
         except Exception as error:
             self.recording.fail(error)
@@ -216,6 +213,12 @@ class V1Adapter(Adapter):
     def _preempted(self, request: Any, *_: Any, **__: Any) -> None:
         if not request.is_finished():
             self.recording.preempted(request.request_id, request.num_output_tokens)
+
+
+@cache
+def _finish_reason(status: Any) -> str:
+    """vLLM spells it out through several Python calls."""
+    return str(status.get_finished_reason(status))
 
 
 def _delivered(replies: Any) -> list[tuple[str, int]]:

@@ -23,7 +23,7 @@ DTYPES = {
     column.name: np.dtype("<f4" if column.type.value_type == pa.float32() else "<i4")
     for column in [*TOKEN_FIELDS, *TOP_FIELDS]
 }
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False).encode
+_REWARD = STARTS.get_field_index("reward")
 
 
 class End(NamedTuple):
@@ -50,17 +50,25 @@ class Steps:
 
     def encode(self, stored: int) -> bytes:
         """`stored` counts the rollouts that were in segments when this journal began."""
+        # Only a recorder writes journals, and every vLLM brings msgspec. A reader's environment may lack it.
+        import msgspec
+
+        starts = self.starts[:]
+        for row, start in enumerate(starts):
+            if (reward := start[_REWARD]) is not None:
+                # msgspec would turn NaN and infinity into null.
+                starts[row] = (*start[:_REWARD], msgspec.Raw(json.dumps(reward)), *start[_REWARD + 1 :])
         prompts = [None if prompt == last else prompt for last, prompt in pairwise([None, *self.prompts])]
         header = {
             "stored": stored,
-            "starts": self.starts,
+            "starts": starts,
             "ends": self.ends,
             "prompts": [None if prompt is None else len(prompt) // 4 for prompt in prompts],
             "runs": len(self.runs),
             "tokens": {name: array.shape for name, array in self.tokens.items()},
         }
         arrays = (array.data for array in [self.runs, *self.tokens.values()])
-        return b"".join([_to_json(header).encode(), b"\n", *filter(None, prompts), *arrays])
+        return b"".join([msgspec.json.encode(header), b"\n", *filter(None, prompts), *arrays])
 
     @classmethod
     def decode(cls, frame: bytes) -> tuple[Self, int]:
@@ -78,7 +86,9 @@ class Steps:
         for length in header["prompts"]:
             prompts.append(prompts[-1] if length is None else read(DTYPES["token_ids"], length).tobytes())
         runs = read(DTYPES["token_ids"], header["runs"], 3)
-        tokens = {name: read(DTYPES[name], *shape) for name, shape in header["tokens"].items()}
+        # A column of a later release has four bytes a value too.
+        arrays = {name: read(DTYPES.get(name, runs.dtype), *shape) for name, shape in header["tokens"].items()}
+        tokens = {name: array for name, array in arrays.items() if name in DTYPES}
         if (runs[:, 2] < 0).any() or any(len(array) != runs[:, 2].sum() for array in tokens.values()):
             raise ValueError("the runs do not add up to the tokens")
         ends = [End(*end) for end in header["ends"]]

@@ -8,10 +8,11 @@ from pathlib import Path
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "in_engine"))
 
+import numpy as np
 from common import options, save
 from kills import kill_at_random
 from scheduler import DrivenEngine
-from vllm import LLM
+from vllm import LLM, SamplingParams
 from vllm.v1.request import RequestStatus
 
 import rolltape
@@ -58,6 +59,20 @@ if __name__ == "__main__":
     run(40)
     rolltape.stop_recording(llm)
     save(folder, "finally_received", delivered)
+
+    engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    rolltape.start_recording(folder / "arriving", llm)
+    prompt = {"prompt_token_ids": [10, 11]}
+    engine.front.add_request("never scheduled", prompt, SamplingParams())
+    engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    numbers = {"temperature": np.float64(0.7), "top_p": np.float32(0.5), "seed": np.int64(3), "logprobs": np.int64(0)}
+    engine.front.add_request("swept", prompt, SamplingParams(max_tokens=np.int64(2), **numbers))
+    for _ in range(4):
+        engine.step()
+    rolltape.start_recording(folder / "unadmitted", llm)
+    engine.core.rolltape_adapter.recording.admit = None
+    run(1)
+    rolltape.stop_recording(llm)
 
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     # So that kills also land in a write, and while rollouts move from the journal to a segment.

@@ -1,12 +1,12 @@
 """The writing side of the recorder, fed by a stand-in; tests/vllm has the real engines."""
 
-import dataclasses
 import itertools
 import resource
 import threading
 import time
 from contextlib import contextmanager
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -60,7 +60,7 @@ def test_steps_in_any_interleaving_assemble_into_their_rollouts(data):
         backlog.clear()
 
     for number, top_k in enumerate(top_ks):
-        backlog.add(dataclasses.replace(start(first + number * spacing, top_k), handle=number))
+        backlog.add(msgspec.structs.replace(start(first + number * spacing, top_k), handle=number))
     for step in range(data.draw(st.integers(0, 8))):
         keys = data.draw(st.lists(st.integers(0, len(top_ks) - 1), min_size=1, max_size=4))
         dtype = data.draw(st.sampled_from([np.int32, np.int64]))

@@ -109,7 +109,7 @@ TOKENS = {"token_ids": np.ones(2, np.int32), "logprobs": np.ones(2, np.float32)}
         Steps([START], [b""], [], np.array([[0, 0, 2]], np.int32), TOKENS).encode(0)[:-4],
         Steps([START], [b""], [], np.array([[0, 0, 3]], np.int32), TOKENS).encode(0),
         Steps([START], [b""], [], np.array([[0, 0, 3], [0, 0, -1]], np.int32), TOKENS).encode(0),
-        Steps([START[:3]], [b""], []).encode(0),
+        Steps([START[:-1]], [b""], []).encode(0),
         Steps([("key", *START[1:])], [b""], []).encode(0),
         Steps([(key, *START[1:]) for key in range(3000)], [bytes(2**20)] * 3000, []).encode(0),
     ],
@@ -130,6 +130,17 @@ def test_unknown_fields_are_ignored(tmp_path):
     batch = to_batch([make_rollout(0)]).append_column("from_the_future", pa.array([1]))
     ArrowFile(writer.path / schema.segment_name(0), batch.schema).append([batch])
     assert_same_rollouts(Trace(tmp_path).rollouts(), [make_rollout(0)])
+
+
+def test_a_journal_keeps_any_reward_and_may_hold_unknown_columns(tmp_path):
+    rewards = [None, 0.1, np.inf, np.nan]
+    starts = [(key, *START[1:-2], reward, 0) for key, reward in enumerate(rewards)]
+    tokens = {"from_the_future": np.zeros((2, 3), np.float32)} | TOKENS
+    frame = Steps(starts, [b""] * 4, [], np.array([[0, 0, 2]], np.int32), tokens).encode(0)
+    FrameFile(TraceWriter(tmp_path, Engine()).path / schema.JOURNAL_FILE).write([(frame, 0, 0)])
+    rollouts = list(Trace(tmp_path).rollouts())
+    assert repr([rollout.reward for rollout in rollouts]) == repr(rewards)
+    assert (rollouts[0].token_ids.tolist(), rollouts[0].logprobs.tolist()) == ([1, 1], [1, 1])
 
 
 def test_no_flipped_bit_changes_what_is_read(trace):

@@ -106,6 +106,17 @@ def test_a_recorder_in_trouble_counts_its_losses_and_keeps_nothing_wrong(driven,
         assert tokens_of(rollout) == (whole[: len(rollout.token_ids)] if rollout.finish_reason == "partial" else whole)
 
 
+def test_requests_that_the_recorder_fails_to_take_in_are_counted(driven):
+    assert Trace(driven[0] / "unadmitted").dropped == {"the recorder failed (TypeError)": 16}
+
+
+def test_an_abort_before_the_first_step_and_numpy_numbers_as_parameters_are_recorded(driven):
+    aborted, swept = Trace(driven[0] / "arriving").rollouts()
+    assert (aborted.finish_reason, len(aborted.token_ids)) == ("abort", 0)
+    assert (swept.finish_reason, len(swept.token_ids)) == ("length", 2)
+    assert swept.sampling.items() >= {"temperature": 0.7, "top_p": 0.5, "seed": 3, "max_tokens": 2}.items()
+
+
 def test_sigkill_at_random_moments_leaves_what_was_delivered(driven):
     runs, reasons = list((driven[0] / "killed").iterdir()), set()
     assert len(runs) == 24
