@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any, ClassVar, Self
 
 from rolltape.recorder.hooks import around, observe, warn
+from rolltape.recorder.plain import plain
 from rolltape.recorder.probe import Facts
 from rolltape.recorder.recording import Recording
 from rolltape.recorder.settings import Settings
@@ -117,7 +118,7 @@ class Adapter(ABC):
         def record(_: Any, *args: Any, **kwargs: Any) -> None:
             names = {"pause": ("mode", "clear_cache"), "sleep": ("level", "mode"), "wake": ("tags",)}.get(kind, ())
             given = dict(zip(names, args, strict=False)) | kwargs
-            self.recording.event(kind, **{name: given[name] for name in names if name in given})
+            self.recording.event(kind, **{name: plain(given[name]) for name in names if name in given})
 
         return record
 

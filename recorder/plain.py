@@ -6,8 +6,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 _MAX_DEPTH = 32
 
 
@@ -15,8 +13,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     """JSON-like data. Code and unknown objects are named, never printed: their repr may hold anything."""
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str | int) else value.name
-    if isinstance(value, np.number | np.bool_):
-        return value.item()
+    if depth < _MAX_DEPTH and getattr(value, "ndim", None) == 0:  # a number of numpy's or torch's
+        return plain(value.item(), depth + 1)
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, os.PathLike) or type(value).__name__ in ("dtype", "device"):

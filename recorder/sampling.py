@@ -34,7 +34,11 @@ class SamplingEncoder:
 
     def encode(self, params: Any) -> str:
         values = self._pick(astuple(params))
-        if values != self._last:
+        try:
+            changed = values != self._last
+        except (ValueError, RuntimeError):  # arrays and tensors, in extra_args, compare to no single answer
+            changed = True
+        if changed:
             self._last, self._encoded = values, json.dumps(_modern(dict(zip(self._names, values, strict=True))))
             self._before_limit = self._encoded[:-1] + ', "max_tokens": '
         limit = params.max_tokens

@@ -9,11 +9,13 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from rolltape.recorder.hooks import warn
+from rolltape.recorder.plain import plain
 from rolltape.recorder.probe import Facts, signals
 from rolltape.traces.secrets import scrub
 
@@ -142,7 +144,7 @@ class WeightVersions:
 
 
 def describe_adapter(lora: Any) -> dict[str, Any]:
-    return dict(scrub({"name": lora.lora_name, "id": lora.lora_int_id, "path": lora.lora_path}))
+    return dict(scrub(plain({"name": lora.lora_name, "id": lora.lora_int_id, "path": lora.lora_path})))
 
 
 def _label_in(argument: Any) -> str | None:
@@ -151,4 +153,4 @@ def _label_in(argument: Any) -> str | None:
         with suppress(ValueError):
             argument = json.loads(argument)
     members = argument if isinstance(argument, dict) else getattr(argument, "__dict__", {})
-    return next((str(members[name]) for name in _LABEL_NAMES if isinstance(members.get(name), int | str)), None)
+    return next((str(members[name]) for name in _LABEL_NAMES if isinstance(members.get(name), Integral | str)), None)

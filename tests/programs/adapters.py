@@ -13,7 +13,7 @@ if __name__ == "__main__":
     results = []
     for adapter in adapters:
         shutil.copytree(adapter, live, dirs_exist_ok=True, copy_function=shutil.copy)
-        lora = LoRARequest("policy", 1, str(live), load_inplace=True)
+        lora = LoRARequest("policy", 1, live, load_inplace=True)
         params = SamplingParams(seed=0, max_tokens=8, logprobs=0, ignore_eos=True)
         (output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, params, lora_request=lora)
         results.append(received(output.prompt_token_ids, output.outputs[0]))

@@ -9,6 +9,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "in_engine"))
 
 import numpy as np
+import torch
 from common import options, save
 from kills import kill_at_random
 from scheduler import DrivenEngine
@@ -65,8 +66,10 @@ if __name__ == "__main__":
     prompt = {"prompt_token_ids": [10, 11]}
     engine.front.add_request("never scheduled", prompt, SamplingParams())
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-    numbers = {"temperature": np.float64(0.7), "top_p": np.float32(0.5), "seed": np.int64(3), "logprobs": np.int64(0)}
-    engine.front.add_request("swept", prompt, SamplingParams(max_tokens=np.int64(2), **numbers))
+    numbers = {"temperature": np.float64(0.7), "top_p": torch.tensor(0.5), "seed": np.int64(3), "logprobs": np.int64(0)}
+    for name in ("swept", "swept again"):
+        params = SamplingParams(max_tokens=np.int64(2), extra_args={"mask": np.ones(2)}, **numbers)
+        engine.front.add_request(name, prompt, params)
     for _ in range(4):
         engine.step()
     rolltape.start_recording(folder / "unadmitted", llm)

@@ -4,6 +4,7 @@ import os
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
+import numpy as np
 from common import checkpoint, keep_weights_loadable, options, received, save
 from vllm import LLM, SamplingParams
 
@@ -47,7 +48,7 @@ if __name__ == "__main__":
     if hasattr(engine, "engine_core"):
         llm.collective_rpc("receive_weight_update", args=(updated,), kwargs={"version": 40})
     else:
-        engine.model_executor.driver_worker.execute_method("receive_weight_update", updated, version=40)
+        engine.model_executor.driver_worker.execute_method("receive_weight_update", updated, version=np.int64(40))
     note_update()
     add("cached", SHARED, 3)
     step(4)

@@ -110,10 +110,11 @@ def test_requests_that_the_recorder_fails_to_take_in_are_counted(driven):
     assert Trace(driven[0] / "unadmitted").dropped == {"the recorder failed (TypeError)": 16}
 
 
-def test_an_abort_before_the_first_step_and_numpy_numbers_as_parameters_are_recorded(driven):
-    aborted, swept = Trace(driven[0] / "arriving").rollouts()
+def test_an_abort_before_the_first_step_and_arrays_as_parameters_are_recorded(driven):
+    aborted, swept, again = Trace(driven[0] / "arriving").rollouts()
     assert (aborted.finish_reason, len(aborted.token_ids)) == ("abort", 0)
     assert (swept.finish_reason, len(swept.token_ids)) == ("length", 2)
+    assert swept.sampling == again.sampling
     assert swept.sampling.items() >= {"temperature": 0.7, "top_p": 0.5, "seed": 3, "max_tokens": 2}.items()
 
 
