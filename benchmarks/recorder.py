@@ -62,8 +62,11 @@ def kills(folder):
 
 
 def memory(folder, total=100_000_000, batch=256, length=512):
-    tape, random, process = open_tape(folder / "long"), np.random.default_rng(0), psutil.Process()
-    print("| tokens | resident MiB |\n|---|---|")
+    began = time.monotonic()
+    tape, random = open_tape(folder / "long"), np.random.default_rng(0)
+    print(f"The writing process started in {time.monotonic() - began:.2f} s.\n")
+    processes = psutil.Process(), psutil.Process(tape.writer.pid)
+    print("| tokens | feeding process, resident MiB | writing process |\n|---|---|---|")
     waves = total // (batch * length) + 1
     for wave in range(waves):
         keys = np.arange(wave * batch, (wave + 1) * batch)
@@ -79,7 +82,8 @@ def memory(folder, total=100_000_000, batch=256, length=512):
             tape.put(End(key, length, "length", None))
         time.sleep(0.05)
         if (wave + 1) % (waves // 5) == 0:
-            print(f"| {(wave + 1) * batch * length:,} | {process.memory_info().rss / 2**20:.0f} |")
+            resident = " | ".join(f"{process.memory_info().rss / 2**20:.0f}" for process in processes)
+            print(f"| {(wave + 1) * batch * length:,} | {resident} |")
     tape.close(None)
     assert Trace(folder / "long").token_count == waves * batch * length
 

@@ -1,4 +1,4 @@
-"""What the engine's thread hands to the writing thread: plain records, sorted in bulk.
+"""What the engine's thread hands to the writing process: plain records, sorted in bulk.
 
 The engine's thread reaches our code with cold caches, where each call costs several times what it does in a loop.
 So it only copies bytes, and all that can wait is done here.
@@ -6,13 +6,15 @@ So it only copies bytes, and all that can wait is done here.
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import accumulate, repeat
+from functools import partial
+from itertools import accumulate
 from math import ceil
 from operator import attrgetter, floordiv, itemgetter
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple, replace
 
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Event
@@ -46,19 +48,24 @@ class Flight(msgspec.Struct, gc=False):
     finish_reason: str | None = None  # overrides the engine's
     preempted_at: list[int] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `params`, for which the writing process would import vLLM."""
+        return Flight, astuple(replace(self, params=None))
+
 
 # A row per token: whose it is, the weight version, ids and logprobs as [rows, 1 + top_k] with the sampled token
 # first, and ranks. Each array is its bytes and its dtype, which differs between model runners.
 # A row whose handle is not in flight is left out.
 _Dtype = np.dtype[Any]
 Step = tuple[Sequence[Hashable], int, bytes, _Dtype, bytes, _Dtype, bytes | None, _Dtype | None]
+Record = Flight | Step | End | Event
 
 
 class Backlog:
     """Takes the records in the order in which they happened."""
 
     def __init__(self) -> None:
-        self._keys = defaultdict[Hashable, str](repeat(_as_text(-1)).__next__)
+        self._keys = defaultdict[Hashable, str](partial(_as_text, -1))
         self._handles: dict[int, Hashable] = {}
         self._last_rows: Sequence[Hashable] | None = None
         self._last_keys = ""
@@ -77,7 +84,7 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self.starts or self._steps or self.ends)
 
-    def add(self, record: Flight | Step | End | Event) -> None:
+    def add(self, record: Record) -> None:
         if isinstance(record, End):
             self.ends.append(record)
             if record.key in self._handles:

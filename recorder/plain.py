@@ -12,11 +12,14 @@ _MAX_DEPTH = 32
 def plain(value: Any, depth: int = 0) -> Any:
     """JSON-like data. Code and unknown objects are named, never printed: their repr may hold anything."""
     if isinstance(value, enum.Enum):
-        return value.value if isinstance(value.value, str | int) else value.name
+        value = value.value if isinstance(value.value, str | int) else value.name
     if depth < _MAX_DEPTH and getattr(value, "ndim", None) == 0:  # a number of numpy's or torch's
         return plain(value.item(), depth + 1)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
+    if value is None:
+        return None
+    for kind in (str, bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)  # for a subclass, the writing process would import its module
     if isinstance(value, os.PathLike) or type(value).__name__ in ("dtype", "device"):
         return str(value).removeprefix("torch.")
     if depth < _MAX_DEPTH:

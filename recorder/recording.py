@@ -24,9 +24,7 @@ from rolltape.recorder.tape import CLOSE_SECONDS, Tape
 from rolltape.recorder.weights import WeightVersions, describe_adapter
 from rolltape.traces.engine import Event
 from rolltape.traces.journal import End
-from rolltape.traces.schema import PARTIAL
 
-_ANY_LENGTH = 2**31 - 1
 _CORRECTABLE_ENDS = 4096
 # The sampled token, the top-k, and a forced replay's extra column.
 _WIDEST_STEP = MAX_TOP_K + 2
@@ -163,9 +161,7 @@ class Recording:
     def _cut_short(self, reason: str) -> None:
         """A rollout with a gap would be wrong, so those in flight end here."""
         for flight in self.flights.values():
-            self.tape.dropped[reason] += 1
-            if flight.started:
-                self.tape.put(End(flight.key, _ANY_LENGTH, PARTIAL, flight.preempted_at))
+            self.tape.cut_short(flight, reason)
         self.flights.clear()
 
     def _convert_prompt(self, prompt: Any) -> None:

@@ -1,26 +1,31 @@
-"""The thread that does all the writing, so that the engine never waits for a disk."""
+"""A bounded queue, and the thread that hands it to the writing process, so that the engine never waits for a disk."""
 
 import os
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
+from pathlib import Path
 
-from rolltape.recorder.backlog import Backlog, Flight, Step
+from rolltape.recorder.backlog import Flight, Record
 from rolltape.recorder.hooks import warn
+from rolltape.recorder.scribe import Scribe
 from rolltape.recorder.settings import Settings
-from rolltape.traces.engine import Engine, Event
+from rolltape.recorder.sidecar import Sidecar
+from rolltape.traces.engine import Engine
 from rolltape.traces.journal import End
-from rolltape.traces.live import LiveWriter
+from rolltape.traces.schema import PARTIAL
+from rolltape.traces.writer import write_dropped
 
 # A killed engine loses at most this much, plus the time that one write takes.
 FLUSH_SECONDS = 0.9
 MAX_UNSAVED_BYTES = 128 * 2**20
 # vLLM kills an engine core five seconds after asking it to stop.
 CLOSE_SECONDS = 4.0
+_START_SECONDS = 10.0
 # What a record costs in memory besides its arrays.
 _RECORD_BYTES = 500
+_ANY_LENGTH = 2**31 - 1
 
 
 class Tape:
@@ -33,28 +38,36 @@ class Tape:
         self.capped = False
         self._settings = settings
         self._describe: Callable[[], Engine] | None = None
-        self._forced = forced
-        self._queue: deque[Flight | Step | End | Event] = deque()
+        self._queue = deque[Record]()
         # Each of these two is written by one thread only, so neither needs a lock.
         self._put_bytes = self._saved_bytes = 0
-        self._backlog = Backlog()
-        self._live: LiveWriter | None = None
+        self._unsaved_keys = set[int]()
+        self._cut_keys = set[int]()
+        self._folder: Path | None = None
         self._written_dropped: dict[str, int] = {}
         self._disk_error: str | None = None
         self._process = os.getpid()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="rolltape", daemon=True)
+        self._started, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(forced,), name="rolltape", daemon=True)
         self._thread.start()
+        # Rollouts that began before the process is up could not be promised to survive a kill.
+        self._started.wait(_START_SECONDS)
 
-    def put(self, record: Flight | Step | End | Event, size: int = 0) -> None:
+    def put(self, record: Record, size: int = 0) -> None:
         if not self.failure:
             self._queue.append(record)
             self._put_bytes += size + _RECORD_BYTES
             if self._put_bytes - self._saved_bytes > MAX_UNSAVED_BYTES:
                 self._update_refusal()
 
+    def cut_short(self, flight: Flight, reason: str) -> None:
+        self.dropped[reason] += 1
+        if flight.started:
+            self._cut_keys.add(flight.key)
+            self.put(End(flight.key, _ANY_LENGTH, PARTIAL, flight.preempted_at))
+
     def describe_later(self, describe: Callable[[], Engine]) -> None:
-        """On the writing thread, since describing an engine takes a moment."""
+        """Off the engine's thread, since describing an engine takes a moment."""
         self._describe = describe
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
@@ -63,17 +76,26 @@ class Tape:
             self._closing.set()
             self._thread.join(timeout)
 
-    def _run(self) -> None:
+    def _run(self, forced: bool) -> None:
+        try:
+            self.writer = Sidecar(Scribe(self._settings, forced))
+        except Exception as error:
+            self._fail(error)
+            return
+        finally:
+            self._started.set()
         due = 0.0
         while not self._closing.wait(due - time.monotonic()):
             due = time.monotonic() + FLUSH_SECONDS
             self._attempt(self._save)
         self._attempt(self._save)
-        if self._disk_error or self.failure:
-            self._count_unsaved()
+        if reason := self.failure or self._disk_error:
+            if unsaved := (self._unsaved_keys | _keys_of(self._take_queue())) - self._cut_keys:
+                self.dropped[reason] += len(unsaved)
             self._attempt(self._save_dropped)
-        elif self._live:
-            self._attempt(self._live.close)
+        else:
+            self._attempt(lambda: self.writer.call(Scribe.close))
+        self.writer.release()
         self.refusal = self.failure = self.failure or self._disk_error
 
     def _attempt(self, action: Callable[[], None]) -> None:
@@ -85,9 +107,12 @@ class Tape:
                 warn(f"cannot write to {self._settings.trace}: {error.strerror}. The engine carries on.")
             self._disk_error = f"the trace could not be written ({error.strerror})"
         except Exception as error:
-            warn(f"this engine is NOT being recorded any more: {error}")
-            self.failure = f"the recorder failed ({type(error).__name__})"
+            self._fail(error)
         self._update_refusal()
+
+    def _fail(self, error: Exception) -> None:
+        warn(f"this engine is NOT being recorded any more: {error}")
+        self.refusal = self.failure = f"the recorder failed ({type(error).__name__})"
 
     def _update_refusal(self) -> None:
         """If the two threads race here, the next flush puts it right."""
@@ -96,39 +121,36 @@ class Tape:
 
     def _save(self) -> None:
         put_bytes = self._put_bytes
-        for _ in range(len(self._queue)):
-            self._backlog.add(self._queue.popleft())
-        if not self._live and not self.failure:
-            self._live = LiveWriter(self._settings.trace, Engine())
+        if not self._folder and not self.failure:
+            self._folder = self.writer.call(Scribe.open)
         self._save_dropped()
-        if self.failure or not self._live:
+        if self.failure:
             return
         if self._describe:
-            self._live.writer.engine = self._describe()
-            self._live.writer.write_description()
+            self.writer.call(Scribe.describe, self._describe())
             self._describe = None  # it refers to the engine, which this thread must not keep alive
-        self._live.writer.add_events(self._backlog.events)
-        self._backlog.events.clear()
-        if self._backlog:
-            self._live.append(self._backlog.to_steps(self._live.writer.number, self._forced))
-            self._backlog.clear()
-            self._check_size()
-        self._live.store_ended()
+        records = self._take_queue()
+        try:
+            self.writer.call(Scribe.append, records)
+        except Exception:
+            self._unsaved_keys |= _keys_of(records)
+            raise
+        self._unsaved_keys.clear()
+        if records and self._settings.max_bytes and not self.capped:
+            self.capped = self.writer.call(Scribe.is_capped)
+        self.writer.call(Scribe.store_ended)
         self._saved_bytes, self._disk_error = put_bytes, None
 
+    def _take_queue(self) -> list[Record]:
+        return [self._queue.popleft() for _ in range(len(self._queue))]
+
     def _save_dropped(self) -> None:
+        """From here, so that it also counts what the death of the writing process cost."""
         dropped = dict(self.dropped)
-        if self._live and dropped != self._written_dropped:
-            self._live.writer.write_dropped(dropped)
+        if self._folder and dropped != self._written_dropped:
+            write_dropped(self._folder, dropped)
             self._written_dropped = dropped
 
-    def _count_unsaved(self) -> None:
-        keys = {start.key for start in self._backlog.starts} | {end.key for end in self._backlog.ends}
-        if keys:
-            self.dropped[self.failure or self._disk_error or ""] += len(keys)
 
-    def _check_size(self) -> None:
-        if self._settings.max_bytes and not self.capped:
-            with suppress(FileNotFoundError):  # another writer has just replaced a file
-                size = sum(file.stat().st_size for file in self._settings.trace.glob("*/*.zst"))
-                self.capped = size >= self._settings.max_bytes
+def _keys_of(records: list[Record]) -> set[int]:
+    return {record.key for record in records if isinstance(record, Flight | End)}

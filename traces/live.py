@@ -22,8 +22,9 @@ _MAX_JOURNAL_FRAMES = 1000
 class LiveWriter:
     """A method that raises OSError has lost nothing, and can be called again."""
 
-    def __init__(self, trace: Path, engine: Engine) -> None:
+    def __init__(self, trace: Path, engine: Engine, batch_tokens: int = BATCH_TOKENS) -> None:
         self.writer = TraceWriter(trace, engine)
+        self._batch_tokens = batch_tokens
         self._journal: FrameFile | None = None
         # All that is not in a segment: what the journal began with, and then its other frames.
         self._held = [Steps([], [], [])]
@@ -37,7 +38,7 @@ class LiveWriter:
 
     def store_ended(self) -> None:
         """Acts rarely enough that carrying the rollouts in flight over to the next journal costs little."""
-        grown = self._added > 4 * BATCH_TOKENS and self._added > self._held[0].size
+        grown = self._added > 4 * self._batch_tokens and self._added > self._held[0].size
         if not grown and len(self._held) <= _MAX_JOURNAL_FRAMES:
             return
         assembly = Assembly(self._held)
@@ -61,7 +62,7 @@ class LiveWriter:
         if keys:
             sizes = offsets_of(assembly.sizes(keys))
             # Evenly sized batches, each about the usual size.
-            shares = np.linspace(0, sizes[-1], max(1, sizes[-1] // BATCH_TOKENS), endpoint=False)
+            shares = np.linspace(0, sizes[-1], max(1, sizes[-1] // self._batch_tokens), endpoint=False)
             edges = sorted({*np.searchsorted(sizes, shares).tolist(), len(keys)})
             self.writer.add_batches(assembly.batch(keys[start:stop]) for start, stop in pairwise(edges))
 

@@ -72,10 +72,7 @@ class TraceWriter:
             self._events.append([pa.RecordBatch.from_pylist(rows, schema.EVENTS)])
 
     def write_dropped(self, rollouts_by_reason: dict[str, int]) -> None:
-        """Counts what could not be stored. The file is overwritten in place, which works on a full disk."""
-        descriptor = private(str(self.path / schema.DROPPED_FILE), os.O_WRONLY | os.O_CREAT)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(manifest.encode({"rollouts": rollouts_by_reason}).ljust(_DROPPED_BYTES))
+        write_dropped(self.path, rollouts_by_reason)
 
     def write_description(self, finished: bool = False) -> None:
         content = {"engine": asdict(self.engine), "finished": finished, "files": self._closed_files}
@@ -108,6 +105,13 @@ class TraceWriter:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close(finished=error is None)
+
+
+def write_dropped(folder: Path, rollouts_by_reason: dict[str, int]) -> None:
+    """Counts what a writer could not store. The file is overwritten in place, which works on a full disk."""
+    descriptor = private(str(folder / schema.DROPPED_FILE), os.O_WRONLY | os.O_CREAT)
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(manifest.encode({"rollouts": rollouts_by_reason}).ljust(_DROPPED_BYTES))
 
 
 def _claim_directory(trace: Path) -> tuple[int, Path]:

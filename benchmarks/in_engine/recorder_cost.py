@@ -64,7 +64,7 @@ def hook_cost(llm, clocks, folder, top_k):
     def spent():
         # Less what a clock itself costs.
         hooks = sum(2 * outer.seconds - inner.seconds - outermost.seconds for inner, outer, outermost in clocks)
-        return hooks, time.process_time() - time.thread_time(), cpu_seconds(vllms_own)
+        return hooks, time.process_time() - time.thread_time(), cpu_seconds(vllms_own), cpu_seconds(writers)
 
     rolltape.stop_recording(llm)
     # They poll, with or without a recording.
@@ -72,12 +72,17 @@ def hook_cost(llm, clocks, folder, top_k):
     engine = DrivenEngine(llm, top_k)
     rolltape.start_recording(folder / f"top-{top_k}", llm, top_k=top_k)
     sum(map(len, paced(engine, WARM_UP_STEPS)))
+    writers = list(Path(f"/proc/{engine.core.rolltape_adapter.recording.tape.writer.pid}/task").iterdir())
     before = spent()
     tokens = sum(map(len, paced(engine, STEPS)))
     rolltape.stop_recording(llm)
-    hooks, threads, polling = (1e6 * (after - earlier) / tokens for earlier, after in zip(before, spent(), strict=True))
+    hooks, threads, polling, writing = (1e6 * (end - at) / tokens for at, end in zip(before, spent(), strict=True))
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-    return {"rolltape": hooks + threads - polling, "of which on the engine's thread": hooks}
+    return {
+        "rolltape, in the engine's process": hooks + threads - polling,
+        "of which on the engine's thread": hooks,
+        "rolltape, with its writing process": hooks + threads - polling + writing,
+    }
 
 
 def dump_costs(llm, folder, top_k):

@@ -42,7 +42,7 @@ def real_throughput(llm, folder):
 
 
 def _writing_only_in_recorded_runs():
-    """Gives a lock that holds the writing thread back. Per second of recorded runs, it writes as often as ever."""
+    """Gives a lock that holds the writing back. Per second of recorded runs, it writes as often as ever."""
     lock = threading.Lock()
 
     def in_turn(save, *arguments):

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import defaultdict
+from functools import partialmethod
 from pathlib import Path
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -18,7 +19,7 @@ from vllm.v1.request import RequestStatus
 
 import rolltape
 from rolltape.recorder import tape
-from rolltape.traces import live
+from rolltape.recorder.scribe import Scribe
 
 if __name__ == "__main__":
     folder, arguments = options()
@@ -60,6 +61,8 @@ if __name__ == "__main__":
     run(40)
     rolltape.stop_recording(llm)
     save(folder, "finally_received", delivered)
+    writer = engine.core.rolltape_adapter.recording.tape.writer
+    save(folder, "writers_libraries", Path(f"/proc/{writer.pid}/maps").read_text())
 
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     rolltape.start_recording(folder / "arriving", llm)
@@ -79,7 +82,7 @@ if __name__ == "__main__":
 
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     # So that kills also land in a write, and while rollouts move from the journal to a segment.
-    tape.FLUSH_SECONDS, live.BATCH_TOKENS = 0.03, 2000
+    tape.FLUSH_SECONDS, Scribe.__init__ = 0.03, partialmethod(Scribe.__init__, batch_tokens=2000)
     for wave in range(6):
         folders = [folder / "killed" / f"{wave}-{number}" for number in range(4)]
         kill_at_random(llm, engine, folders, within=0.4, logs_tokens=True)

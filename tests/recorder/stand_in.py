@@ -1,6 +1,7 @@
 """Feeds a tape as an engine would. It stands in for vLLM where a test needs many runs or a GPU's rate."""
 
 import itertools
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from rolltape.recorder.backlog import Flight
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.tape import Tape
 from rolltape.traces.journal import End
+from rolltape.traces.reader import Trace
 
 
 def length_of(key):
@@ -42,6 +44,21 @@ def feed(tape, batch=32):
             if positions[key] == length_of(key):
                 tape.put(End(key, positions.pop(key), "length", None))
         yield step * batch
+
+
+def advance(steps, count):
+    return list(itertools.islice(steps, count))[-1]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def stored_tokens(path):
+    return Trace(path).token_count if (path / "manifest.json").exists() else 0
 
 
 def assert_true_to_the_feed(trace):

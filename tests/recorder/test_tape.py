@@ -1,19 +1,19 @@
 """The writing side of the recorder, fed by a stand-in; tests/vllm has the real engines."""
 
-import itertools
 import resource
-import threading
-import time
 from contextlib import contextmanager
+from functools import partialmethod
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltape.recorder import tape as tape_module
 from rolltape.recorder.backlog import Backlog
+from rolltape.recorder.scribe import Scribe
 from rolltape.traces import live
 from rolltape.traces.assembly import Assembly
 from rolltape.traces.engine import Engine
@@ -22,29 +22,23 @@ from rolltape.traces.journal import End, Steps
 from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.rollout import from_batch
-from tests.recorder.stand_in import assert_true_to_the_feed, feed, open_tape, start, step_of
+from tests.recorder.stand_in import (
+    advance,
+    assert_true_to_the_feed,
+    feed,
+    open_tape,
+    start,
+    step_of,
+    stored_tokens,
+    wait_until,
+)
 from tests.support import cli, cli_json
 
 
 @pytest.fixture(autouse=True)
 def quick_flushes(monkeypatch):
     monkeypatch.setattr(tape_module, "FLUSH_SECONDS", 0.01)
-    monkeypatch.setattr(live, "BATCH_TOKENS", 500)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def stored_tokens(path):
-    return Trace(path).token_count if (path / "manifest.json").exists() else 0
-
-
-def advance(steps, count):
-    return list(itertools.islice(steps, count))[-1]
+    monkeypatch.setattr(Scribe, "__init__", partialmethod(Scribe.__init__, batch_tokens=500))
 
 
 @given(st.data())
@@ -113,7 +107,7 @@ def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp
         return offset
 
     monkeypatch.setattr(FrameFile, "_write_at", write_and_read)
-    writer, backlog = live.LiveWriter(tmp_path, Engine()), Backlog()
+    writer, backlog = live.LiveWriter(tmp_path, Engine(), batch_tokens=500), Backlog()
     backlog.put = lambda record, size=0: backlog.add(record)
     steps = feed(backlog, batch=8)
     for _ in range(12):
@@ -133,21 +127,21 @@ def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp
 
 
 @contextmanager
-def files_limited_to(size):
+def files_limited_to(size, tape):
     """The kernel then refuses writes as it does on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    before = resource.prlimit(tape.writer.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(tape.writer.pid, resource.RLIMIT_FSIZE, (size, before[1]))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        resource.prlimit(tape.writer.pid, resource.RLIMIT_FSIZE, before)
 
 
 def test_a_disk_that_is_full_for_a_while_loses_nothing(tmp_path, capsys):
     tape = open_tape(tmp_path)
     steps = feed(tape)
     wait_until(lambda: advance(steps, 1) and stored_tokens(tmp_path))
-    with files_limited_to(3000):
+    with files_limited_to(3000, tape):
         total = advance(steps, 500)
         wait_until(lambda: "cannot write" in capsys.readouterr().err)
     tape.close(None)
@@ -160,7 +154,7 @@ def test_what_a_full_disk_cost_is_counted_and_shown(tmp_path, capsys):
     steps = feed(tape)
     total = advance(steps, 50)
     wait_until(lambda: stored_tokens(tmp_path) == total)
-    with files_limited_to(3000):
+    with files_limited_to(3000, tape):
         advance(steps, 500)
         tape.close(None)
     ((reason, count),) = cli_json("info", tmp_path)["dropped"].items()
@@ -169,17 +163,15 @@ def test_what_a_full_disk_cost_is_counted_and_shown(tmp_path, capsys):
     assert f"lacks {count} rollouts" in cli("diff", tmp_path, tmp_path).stderr
 
 
-def test_a_stalled_disk_blocks_nobody_and_fills_only_a_bounded_buffer(tmp_path, monkeypatch):
-    moving = threading.Event()
+def test_a_stalled_disk_blocks_nobody_and_fills_only_a_bounded_buffer(tmp_path, monkeypatch, request):
     monkeypatch.setattr(tape_module, "MAX_UNSAVED_BYTES", 100_000)
-    monkeypatch.setattr(
-        FrameFile, "write", lambda *arguments, write=FrameFile.write: moving.wait() and write(*arguments)
-    )
     tape = open_tape(tmp_path)
+    (writer := psutil.Process(tape.writer.pid)).suspend()
+    request.addfinalizer(writer.resume)
     steps = feed(tape)
     assert next(total for total in steps if tape.refusal) < 100_000 / 16
     assert tape.refusal == "the disk was too slow"
-    moving.set()
+    writer.resume()
     wait_until(lambda: not tape.refusal)
     tape.close(None)
 

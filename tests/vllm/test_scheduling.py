@@ -118,6 +118,12 @@ def test_an_abort_before_the_first_step_and_arrays_as_parameters_are_recorded(dr
     assert swept.sampling.items() >= {"temperature": 0.7, "top_p": 0.5, "seed": 3, "max_tokens": 2}.items()
 
 
+def test_the_writing_process_loads_no_torch(driven):
+    libraries = (driven[0] / "writers_libraries.json").read_text()
+    assert "libarrow" in libraries
+    assert "libtorch" not in libraries
+
+
 def test_sigkill_at_random_moments_leaves_what_was_delivered(driven):
     runs, reasons = list((driven[0] / "killed").iterdir()), set()
     assert len(runs) == 24

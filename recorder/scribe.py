@@ -1,0 +1,51 @@
+"""Turns a tape's records into a trace. Runs in the writing process."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from rolltape.recorder.backlog import Backlog, Record
+from rolltape.recorder.settings import Settings
+from rolltape.traces.engine import Engine
+from rolltape.traces.live import LiveWriter
+from rolltape.traces.writer import BATCH_TOKENS
+
+
+class Scribe:
+    """A method that raises OSError has lost nothing: the next call writes what this one could not."""
+
+    def __init__(self, settings: Settings, forced: bool, batch_tokens: int = BATCH_TOKENS) -> None:
+        self._trace = settings.trace.absolute()
+        self._max_bytes = settings.max_bytes
+        self._forced = forced
+        self._batch_tokens = batch_tokens
+        self._backlog = Backlog()
+
+    def open(self) -> Path:
+        """Gives this engine's directory in the trace."""
+        self._live = LiveWriter(self._trace, Engine(), self._batch_tokens)
+        return self._live.writer.path
+
+    def describe(self, engine: Engine) -> None:
+        self._live.writer.engine = engine
+        self._live.writer.write_description()
+
+    def append(self, records: list[Record]) -> None:
+        for record in records:
+            self._backlog.add(record)
+        self._live.writer.add_events(self._backlog.events)
+        self._backlog.events.clear()
+        if self._backlog:
+            self._live.append(self._backlog.to_steps(self._live.writer.number, self._forced))
+            self._backlog.clear()
+
+    def store_ended(self) -> None:
+        self._live.store_ended()
+
+    def is_capped(self) -> bool:
+        with suppress(FileNotFoundError):  # another writer has just replaced a file
+            size = sum(file.stat().st_size for file in self._trace.glob("*/*.zst"))
+            return self._max_bytes is not None and size >= self._max_bytes
+        return False
+
+    def close(self) -> None:
+        self._live.close()
