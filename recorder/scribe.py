@@ -29,7 +29,8 @@ class Scribe:
         self._live.writer.engine = engine
         self._live.writer.write_description()
 
-    def append(self, records: list[Record]) -> None:
+    def append(self, records: list[Record]) -> bool:
+        """Says whether it is time for `store_ended`."""
         for record in records:
             self._backlog.add(record)
         self._live.writer.add_events(self._backlog.events)
@@ -37,6 +38,7 @@ class Scribe:
         if self._backlog:
             self._live.append(self._backlog.to_steps(self._live.writer.number, self._forced))
             self._backlog.clear()
+        return self._live.journal_is_full
 
     def store_ended(self) -> None:
         self._live.store_ended()

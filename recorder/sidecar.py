@@ -1,14 +1,15 @@
 """Hosts an object in a process that shares neither the engine's GIL nor its crashes, and ends when the engine does."""
 
 import os
+import pickle
 import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
@@ -18,13 +19,36 @@ Result = TypeVar("Result")
 
 # A job scheduler sends these to every process of a job, and the engine may still have rollouts to hand over.
 _ENGINES_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_connections = WeakSet[Connection]()
-# A trainer may begin a new trace at every step, and should not wait for a new process each time.
-_idle: list[Connection] = []
 
 
 class SidecarError(Exception):
     """The process is gone, or its guest raised something other than an OSError."""
+
+
+class _Channel:
+    """Pickles straight into a socket. multiprocessing's builds each message in fresh memory, which costs more."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)
+        self.socket = end
+        self._incoming = end.makefile("rb")
+        self.write = end.sendall
+
+    def send(self, message: object) -> None:
+        pickle.dump(message, self)
+
+    def receive(self) -> Any:
+        return pickle.load(self._incoming)
+
+    def close(self) -> None:
+        """Takes no lock of the reader's, which a thread that a fork left behind may hold."""
+        if (descriptor := self.socket.detach()) >= 0:
+            os.close(descriptor)
+
+
+_channels = WeakSet[_Channel]()
+# A trainer may begin a new trace at every step, and should not wait for a new process each time.
+_idle: list[_Channel] = []
 
 
 class Sidecar(Generic[Guest]):
@@ -33,7 +57,7 @@ class Sidecar(Generic[Guest]):
     def __init__(self, guest: Guest) -> None:
         # Some programs restore this signal's default, under which a dead sidecar would kill them.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        self._connection = _take_idle() or _spawn()
+        self._channel = _take_idle() or _spawn()
         self.pid: int = self._exchange(guest)
 
     def call(self, method: Callable[..., Result], *arguments: object) -> Result:
@@ -45,29 +69,36 @@ class Sidecar(Generic[Guest]):
     def release(self) -> None:
         """Discards the guest, and keeps the process for the next one."""
         with suppress(OSError):
-            self._connection.send(None)
-            _idle.append(self._connection)
+            self._channel.send(None)
+            _idle.append(self._channel)
 
     def _exchange(self, message: object) -> Any:
         try:
-            self._connection.send(message)
-            return self._connection.recv()
-        except (EOFError, OSError):
-            raise SidecarError("its writing process has ended") from None
+            self._channel.send(message)
+            return self._channel.receive()
+        except Exception as error:
+            self._channel.close()  # half a message may be in it
+            raise SidecarError(f"its writing process has ended ({error!r})") from None
 
 
-def _take_idle() -> Connection | None:
+def _take_idle() -> _Channel | None:
     with suppress(IndexError):
         while True:
-            # An idle process says nothing, so a connection that can be read is a closed one.
-            if not (connection := _idle.pop()).poll():
-                return connection
+            if not _hangs_up(channel := _idle.pop(), milliseconds=0):
+                return channel
+            channel.close()
     return None
 
 
-def _spawn() -> Connection:
-    near, far = Pipe()
-    _connections.update([near, far])
+def _hangs_up(channel: _Channel, milliseconds: int | None) -> bool:
+    watch = select.poll()
+    watch.register(channel.socket, select.POLLHUP)
+    return bool(watch.poll(milliseconds))
+
+
+def _spawn() -> _Channel:
+    near, far = socket.socketpair()
+    _channels.add(channel := _Channel(near))
     # Ray and trainers extend sys.path at run time. numpy would start a thread for each core.
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     variables = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -83,32 +114,30 @@ def _spawn() -> Connection:
             )
         except OSError as error:
             raise SidecarError(f"its writing process could not be started: {error}") from None
-    return near
+    return channel
 
 
 def _disown() -> None:
-    """A forked child that kept a connection open would keep the sidecar alive."""
+    """A forked child that kept a channel open would keep the sidecar alive."""
     _idle.clear()
-    for connection in _connections:
-        connection.close()
+    for channel in _channels:
+        channel.close()
 
 
-def _serve(connection: Connection) -> None:
-    guest = connection.recv()
-    connection.send(os.getpid())
-    for method, arguments in iter(connection.recv, None):
+def _serve(channel: _Channel) -> None:
+    guest = channel.receive()
+    channel.send(os.getpid())
+    for method, arguments in iter(channel.receive, None):
         try:
             reply = method(guest, *arguments)
         except Exception as error:
             reply = error if isinstance(error, OSError) else RuntimeError(str(error))
-        connection.send(reply)
+        channel.send(reply)
 
 
-def _exit_on_hangup(descriptor: int) -> None:
+def _exit_on_hangup(channel: _Channel) -> None:
     """Even in the middle of a write: once the engine is gone, others may seal or replace its trace."""
-    watch = select.poll()
-    watch.register(descriptor, select.POLLHUP)
-    watch.poll()
+    _hangs_up(channel, milliseconds=None)
     os._exit(0)
 
 
@@ -118,11 +147,11 @@ def _main(descriptor: int) -> None:
     # Ray kills an actor's children before the actor's exit handlers run, so the work is left to a grandchild.
     if os.fork():
         os._exit(0)
-    threading.Thread(target=_exit_on_hangup, args=(descriptor,), daemon=True).start()
-    connection = Connection(descriptor)
-    with suppress(EOFError, OSError):
+    channel = _Channel(socket.socket(fileno=descriptor))
+    threading.Thread(target=_exit_on_hangup, args=(channel,), daemon=True).start()
+    with suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
-            _serve(connection)
+            _serve(channel)
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -131,14 +131,15 @@ class Tape:
             self._describe = None  # it refers to the engine, which this thread must not keep alive
         records = self._take_queue()
         try:
-            self.writer.call(Scribe.append, records)
+            journal_is_full = self.writer.call(Scribe.append, records)
         except Exception:
             self._unsaved_keys |= _keys_of(records)
             raise
         self._unsaved_keys.clear()
         if records and self._settings.max_bytes and not self.capped:
             self.capped = self.writer.call(Scribe.is_capped)
-        self.writer.call(Scribe.store_ended)
+        if journal_is_full:
+            self.writer.call(Scribe.store_ended)
         self._saved_bytes, self._disk_error = put_bytes, None
 
     def _take_queue(self) -> list[Record]:

@@ -36,11 +36,13 @@ class LiveWriter:
         self._held.append(steps)
         self._added += steps.size
 
-    def store_ended(self) -> None:
-        """Acts rarely enough that carrying the rollouts in flight over to the next journal costs little."""
+    @property
+    def journal_is_full(self) -> bool:
+        """Rarely enough that carrying the rollouts in flight over to the next journal costs little."""
         grown = self._added > 4 * self._batch_tokens and self._added > self._held[0].size
-        if not grown and len(self._held) <= _MAX_JOURNAL_FRAMES:
-            return
+        return grown or len(self._held) > _MAX_JOURNAL_FRAMES
+
+    def store_ended(self) -> None:
         assembly = Assembly(self._held)
         # The next steps may still correct the latest ends.
         ended = assembly.ended - {end.key for end in self._held[-1].ends}

@@ -114,7 +114,8 @@ def test_a_writer_that_dies_between_any_two_writes_doubles_and_loses_nothing(tmp
         total = advance(steps, 100)
         writer.append(backlog.to_steps(0, forced=False))
         backlog.clear()
-        writer.store_ended()
+        if writer.journal_is_full:
+            writer.store_ended()
     assert counts == sorted(counts)
     assert counts[-1] == total
     assert writer.writer.stored
