@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 # A job scheduler sends these to every process of a job, and the engine may still have rollouts to hand over.
 _ENGINES_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# As they are when the plugin loads: vLLM may then pin the engine's thread, whose children would compete for its core.
+_CORES = os.sched_getaffinity(0) if sys.platform == "linux" else None
 
 
 class SidecarError(Exception):
@@ -57,8 +59,15 @@ class Sidecar(Generic[Guest]):
     def __init__(self, guest: Guest) -> None:
         # Some programs restore this signal's default, under which a dead sidecar would kill them.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        self._channel = _take_idle() or _spawn()
-        self.pid: int = self._exchange(guest)
+        if _CORES:
+            with suppress(OSError):  # the job has been moved to other cores
+                os.sched_setaffinity(0, _CORES)
+        try:
+            self._channel = _idle.pop()
+            self.pid: int = self._exchange(guest)
+        except (IndexError, SidecarError):
+            self._channel = _spawn()
+            self.pid = self._exchange(guest)
 
     def call(self, method: Callable[..., Result], *arguments: object) -> Result:
         reply: Result | Exception = self._exchange((method, arguments))
@@ -79,21 +88,6 @@ class Sidecar(Generic[Guest]):
         except Exception as error:
             self._channel.close()  # half a message may be in it
             raise SidecarError(f"its writing process has ended ({error!r})") from None
-
-
-def _take_idle() -> _Channel | None:
-    with suppress(IndexError):
-        while True:
-            if not _hangs_up(channel := _idle.pop(), milliseconds=0):
-                return channel
-            channel.close()
-    return None
-
-
-def _hangs_up(channel: _Channel, milliseconds: int | None) -> bool:
-    watch = select.poll()
-    watch.register(channel.socket, select.POLLHUP)
-    return bool(watch.poll(milliseconds))
 
 
 def _spawn() -> _Channel:
@@ -137,7 +131,9 @@ def _serve(channel: _Channel) -> None:
 
 def _exit_on_hangup(channel: _Channel) -> None:
     """Even in the middle of a write: once the engine is gone, others may seal or replace its trace."""
-    _hangs_up(channel, milliseconds=None)
+    watch = select.poll()
+    watch.register(channel.socket, select.POLLHUP)
+    watch.poll()
     os._exit(0)
 
 

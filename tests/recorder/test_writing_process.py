@@ -123,6 +123,15 @@ def test_the_next_recording_reuses_it_unless_it_has_died(tmp_path, monkeypatch):
     assert record(tmp_path / "third") != first
 
 
+def test_it_is_not_pinned_to_the_engines_core(tmp_path, monkeypatch, request):
+    cores = os.sched_getaffinity(0)
+    request.addfinalizer(lambda: os.sched_setaffinity(0, cores))
+    monkeypatch.setattr(sidecar, "_idle", [])
+    os.sched_setaffinity(0, {min(cores)})
+    (tape := open_tape(tmp_path)).close(None)
+    assert (os.sched_getaffinity(tape.writer.pid), os.sched_getaffinity(0)) == (cores, {min(cores)})
+
+
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/false"])
 def test_a_process_that_cannot_start_is_reported(tmp_path, monkeypatch, capsys, python):
     monkeypatch.setattr(sidecar, "_idle", [])
