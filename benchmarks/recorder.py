@@ -31,8 +31,11 @@ def cpu(folder):
 
 
 def throughput(folder):
-    ratio = run_in_engine("recorder_cost.py", folder, "throughput", write_model(folder / "model"))
-    print("With the recorder over without: {mean:.4f} ± {margin:.4f}, at {step:.0f} ms a step".format(**ratio))
+    print("| model | ms a step | pairs | with the recorder over without |\n|---|---|---|---|")
+    for name, model in {"real": MODEL, "tiny": write_model(folder / "model")}.items():
+        (folder / name).mkdir()
+        ratio = run_in_engine("recorder_cost.py", folder / name, "throughput", model)
+        print("| {} | {step:.0f} | {pairs} | {mean:.4f} ± {margin:.4f} |".format(name, **ratio), flush=True)
 
 
 def size(folder):

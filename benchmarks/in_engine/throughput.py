@@ -1,5 +1,6 @@
 """Real decoding with and without the recorder, in short runs by turns, so that the machine's drift cancels."""
 
+import itertools
 import statistics
 import threading
 import time
@@ -11,7 +12,7 @@ import rolltape
 from rolltape.recorder import tape
 from rolltape.recorder.hooks import around
 
-PAIRS, WARM_UP_PAIRS, ROLLOUTS, STEPS = 800, 20, 16, 16
+SECONDS, WARM_UP_PAIRS, ROLLOUTS, STEPS = 360, 10, 16, 16
 
 
 def real_throughput(llm, folder):
@@ -34,11 +35,12 @@ def real_throughput(llm, folder):
             with writing if recorded else nullcontext():
                 return time.perf_counter() - began
 
-    orders = ((number % 2, 1 - number % 2) for number in range(WARM_UP_PAIRS + PAIRS))
+    deadline = time.monotonic() + SECONDS
+    orders = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.cycle([(0, 1), (1, 0)]))
     pairs = [{recorded: seconds(recorded) for recorded in order} for order in orders][WARM_UP_PAIRS:]
     without, recorded = (statistics.fmean(pair[arm] for pair in pairs) for arm in (0, 1))
-    margin = 2 * statistics.stdev(pair[0] - pair[1] for pair in pairs) / PAIRS**0.5 / recorded
-    return {"mean": without / recorded, "margin": margin, "step": 1000 * without / STEPS}
+    margin = 2 * statistics.stdev(pair[0] - pair[1] for pair in pairs) / len(pairs) ** 0.5 / recorded
+    return {"mean": without / recorded, "margin": margin, "step": 1000 * without / STEPS, "pairs": len(pairs)}
 
 
 def _writing_only_in_recorded_runs():
