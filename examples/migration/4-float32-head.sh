@@ -12,6 +12,6 @@ in_bfloat16 trainer --set head_dtype=float32
 in_bfloat16 bfloat16-head
 # The built-in floor for bfloat16 allows for a rounded head. A trace as its own control allows for no rounding.
 show_fault trainer bfloat16-head --control trainer
-# In other batches than the trainer's, so that this is not the same run twice.
-in_bfloat16 float32-head --set head_dtype=float32 --set max_num_seqs=3
+# In the trainer's own batches: on some processors, others would change bfloat16's rounding too.
+in_bfloat16 float32-head --set head_dtype=float32
 rolltape diff trainer float32-head --control trainer
