@@ -58,3 +58,6 @@ if __name__ == "__main__":
         latest |= {output.request_id: received(output.prompt_token_ids, output.outputs[0]) for output in engine.step()}
     engine.reset_prefix_cache()  # answered only after the last abort has been handled
     save(folder, "received", list(latest.values()))
+    # This release's front end can wait for ever at exit, on a socket that its own thread has just closed.
+    engine.engine_core.core_engine.close()
+    os._exit(0)
