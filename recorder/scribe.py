@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from rolltape.recorder.backlog import Backlog, Record
-from rolltape.recorder.settings import Settings
 from rolltape.traces.engine import Engine
 from rolltape.traces.live import LiveWriter
 from rolltape.traces.writer import BATCH_TOKENS
@@ -13,9 +12,8 @@ from rolltape.traces.writer import BATCH_TOKENS
 class Scribe:
     """A method that raises OSError has lost nothing: the next call writes what this one could not."""
 
-    def __init__(self, settings: Settings, forced: bool, batch_tokens: int = BATCH_TOKENS) -> None:
-        self._trace = settings.trace.absolute()
-        self._max_bytes = settings.max_bytes
+    def __init__(self, trace: Path, forced: bool, batch_tokens: int = BATCH_TOKENS) -> None:
+        self._trace = trace.absolute()
         self._forced = forced
         self._batch_tokens = batch_tokens
         self._backlog = Backlog()
@@ -43,10 +41,9 @@ class Scribe:
     def store_ended(self) -> None:
         self._live.store_ended()
 
-    def is_capped(self) -> bool:
+    def has_reached(self, size: int) -> bool:
         with suppress(FileNotFoundError):  # another writer has just replaced a file
-            size = sum(file.stat().st_size for file in self._trace.glob("*/*.zst"))
-            return self._max_bytes is not None and size >= self._max_bytes
+            return sum(file.stat().st_size for file in self._trace.glob("*/*.zst")) >= size
         return False
 
     def close(self) -> None:

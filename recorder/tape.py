@@ -14,7 +14,6 @@ from rolltape.recorder.settings import Settings
 from rolltape.recorder.sidecar import Sidecar
 from rolltape.traces.engine import Engine
 from rolltape.traces.journal import End
-from rolltape.traces.schema import PARTIAL
 from rolltape.traces.writer import write_dropped
 
 # A killed engine loses at most this much, plus the time that one write takes.
@@ -25,7 +24,6 @@ CLOSE_SECONDS = 4.0
 _START_SECONDS = 10.0
 # What a record costs in memory besides its arrays.
 _RECORD_BYTES = 500
-_ANY_LENGTH = 2**31 - 1
 
 
 class Tape:
@@ -64,7 +62,7 @@ class Tape:
         self.dropped[reason] += 1
         if flight.started:
             self._cut_keys.add(flight.key)
-            self.put(End(flight.key, _ANY_LENGTH, PARTIAL, flight.preempted_at))
+            self.put(End.partial(flight.key, flight.preempted_at))
 
     def describe_later(self, describe: Callable[[], Engine]) -> None:
         """Off the engine's thread, since describing an engine takes a moment."""
@@ -78,7 +76,7 @@ class Tape:
 
     def _run(self, forced: bool) -> None:
         try:
-            self.writer = Sidecar(Scribe(self._settings, forced))
+            self.writer = Sidecar(Scribe(self._settings.trace, forced))
         except Exception as error:
             self._fail(error)
             return
@@ -137,7 +135,7 @@ class Tape:
             raise
         self._unsaved_keys.clear()
         if records and self._settings.max_bytes and not self.capped:
-            self.capped = self.writer.call(Scribe.is_capped)
+            self.capped = self.writer.call(Scribe.has_reached, self._settings.max_bytes)
         if journal_is_full:
             self.writer.call(Scribe.store_ended)
         self._saved_bytes, self._disk_error = put_bytes, None

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from rolltape.traces.columns import Array, list_column, offsets_of
 from rolltape.traces.journal import DTYPES, ENDS, STARTS, End, Steps
-from rolltape.traces.schema import PARTIAL, ROLLOUTS, TOKEN_FIELDS
+from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS
 
-_NO_END = End(-1, 2**31 - 1, PARTIAL, None)
+_NO_END = End.partial(-1)
 _TOP_PADDING = {"top_ids": -1, "top_logprobs": -np.inf}
 # The columns of a table of runs: a journal's three, then where the run's tokens are.
 _KEY, _VERSION, _SIZE, _PART, _FIRST = range(5)

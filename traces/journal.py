@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltape.traces.columns import Array
-from rolltape.traces.schema import END_FIELDS, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
+from rolltape.traces.schema import END_FIELDS, PARTIAL, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
 
 # A key numbers a writer's rollouts. A start's prompt is kept apart from it.
 STARTS = pa.struct([("key", pa.int32()), *START_FIELDS[:-1]])
@@ -31,6 +31,11 @@ class End(NamedTuple):
     length: int  # cuts off tokens that were sampled but never delivered
     finish_reason: str
     preempted_at: list[int] | None
+
+    @classmethod
+    def partial(cls, key: int, preempted_at: list[int] | None = None) -> Self:
+        """Keeps every token that was recorded."""
+        return cls(key, 2**31 - 1, PARTIAL, preempted_at)
 
 
 @dataclass(frozen=True)
