@@ -107,7 +107,13 @@ class Browser(App[RolltapeError]):
     async def _linked(self) -> tuple[RolloutsPane, TokensPane]:
         rollouts, tokens = await self._pane("rollouts"), await self._pane("tokens")
         assert isinstance(rollouts, RolloutsPane) and isinstance(tokens, TokensPane)
+        tokens.place_of = rollouts.place_of
         return rollouts, tokens
+
+    async def _open_tokens(self, jump: Jump) -> None:
+        rollouts, tokens = await self._linked()
+        rollouts.point_at(jump.rollout)
+        tokens.open(jump)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action not in ("show", "help") or len(self.screen_stack) == 1
@@ -119,7 +125,7 @@ class Browser(App[RolltapeError]):
             rollouts, _ = await self._linked()
             wanted = rollouts.picked if self.current == "rollouts" else None
             if (wanted := wanted or pane.rollout or pane.session.first_rollout()) not in (pane.rollout, None):
-                pane.open(Jump(wanted), rollouts.point_at(wanted))
+                await self._open_tokens(Jump(wanted))
         return pane
 
     async def action_show(self, name: str) -> None:
@@ -133,15 +139,22 @@ class Browser(App[RolltapeError]):
         self._status.redraw()
 
     async def on_jump(self, jump: Jump) -> None:
-        rollouts, tokens = await self._linked()
-        tokens.open(jump, rollouts.point_at(jump.rollout))
+        await self._open_tokens(jump)
         self.current = "tokens"
         await self.action_show("tokens")
+
+    async def on_rollouts_pane_listed(self) -> None:
+        """A rollout can be open before the list is ready."""
+        if "tokens" in self._panes:
+            rollouts, tokens = await self._linked()
+            if tokens.rollout and self.current == "tokens" and not tokens.session.live:
+                rollouts.point_at(tokens.rollout)
+            tokens.redraw()
 
     async def action_step(self, direction: int) -> None:
         rollouts, tokens = await self._linked()
         if tokens.rollout and (neighbour := rollouts.neighbour(tokens.rollout, direction)):
-            tokens.open(Jump(neighbour), rollouts.point_at(neighbour))
+            await self._open_tokens(Jump(neighbour))
         else:
             self.bell()
 

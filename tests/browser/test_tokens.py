@@ -1,4 +1,6 @@
 import dataclasses
+import threading
+from functools import partial
 
 import numpy as np
 
@@ -7,7 +9,11 @@ from rolltape.traces.journal import Steps, runs_of
 from rolltape.traces.live import LiveWriter
 from rolltape.traces.manifest import update_manifest
 from rolltape.traces.reader import Trace
-from tests.browser.stage import HOSTILE, ONSET, STORY, WORST, browsing, driven, encode, rollout, shifted, write
+from rolltape.tui.app import Browser
+from rolltape.tui.panes.pane import Jump
+from rolltape.tui.selection import Selection
+from rolltape.tui.session import Session
+from tests.browser.stage import HOSTILE, ONSET, STORY, WORST, User, browsing, driven, encode, rollout, shifted, write
 
 
 @driven
@@ -31,6 +37,37 @@ async def test_the_cursor_opens_on_the_first_divergence_and_steps_on(pair, vocab
         await user.click("Nobody")
         await user.press("y")
         assert "rollout r2" in user.app.clipboard and "Nobody" in user.app.clipboard
+
+
+@driven
+async def test_a_rollout_opened_before_the_list_is_sorted_finds_its_place(pair, vocabulary, monkeypatch):
+    opened, rows = threading.Event(), Selection.rows
+
+    def late_rows(*arguments):
+        opened.wait(60)
+        return rows(*arguments)
+
+    monkeypatch.setattr(Selection, "rows", late_rows)
+    async with Browser(partial(Session.open, *pair, vocabulary)).run_test(size=(120, 36)) as pilot:
+        user = User(pilot)
+        await user.until("✗ diverged")
+        user.app.post_message(Jump("r4"))
+        await user.until("first divergence: token 12")
+        opened.set()
+        await user.until("2 of 6")
+        await user.press("escape", "enter")
+        assert user.place == ("r4", 12)
+
+
+@driven
+async def test_the_place_in_the_list_follows_a_filter(pair, vocabulary):
+    async with browsing(*pair, vocabulary) as user:
+        await user.press("3")
+        assert "1 of 6" in user.screen
+        await user.press("2", "w")
+        await user.submit("id IN ('r2', 'r4')")
+        await user.press("3")
+        assert user.place == (WORST, ONSET) and "1 of 2" in user.screen
 
 
 @driven

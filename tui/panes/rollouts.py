@@ -1,13 +1,14 @@
 """Every rollout, worst first, above a preview of the one under the cursor."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
 import pyarrow as pa
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Input
 
@@ -50,6 +51,10 @@ class RolloutsPane(Pane):
         Binding("escape", "clear"),
     ]
 
+    @dataclass
+    class Listed(Message):
+        """The list has new rows, or a new order."""
+
     def __init__(self, session: Session, running: list[Job]) -> None:
         super().__init__(session, running)
         self.selection = Selection("severity", True) if session.comparison else Selection("row", session.live)
@@ -82,16 +87,23 @@ class RolloutsPane(Pane):
         row = self.table.row
         return row["id"] if row else None
 
-    def point_at(self, rollout: str) -> str:
-        """Moves the cursor to a rollout if it is listed, and says where in the list that is."""
-        if rollout != self.picked:
-            if not self.picked or (place := self.table.data["id"].index(rollout).as_py()) < 0:
-                return ""
-            self.table.go(place)
-        return f"{self.table.cursor + 1:,} of {len(self.table.data):,}"
+    def _index(self, rollout: str) -> int:
+        """-1 if it is not listed."""
+        if rollout == self.picked:
+            return self.table.cursor
+        return self.table.data["id"].index(rollout).as_py() if self.picked else -1
+
+    def place_of(self, rollout: str) -> str:
+        return f"{index + 1:,} of {len(self.table.data):,}" if (index := self._index(rollout)) >= 0 else ""
+
+    def point_at(self, rollout: str) -> None:
+        """Moves the cursor to a rollout, if it is listed."""
+        if (index := self._index(rollout)) >= 0:
+            self.table.go(index)
 
     def neighbour(self, rollout: str, direction: int) -> str | None:
-        if self.point_at(rollout):
+        self.point_at(rollout)
+        if self.picked == rollout:
             self.table.action_climb(direction)
         return None if self.picked == rollout else self.picked
 
@@ -131,6 +143,7 @@ class RolloutsPane(Pane):
             if not keep_cursor:
                 self._close_input()
             self._status.redraw()
+            self.post_message(self.Listed())
             if limit or session is not self.session:
                 self._select(selection, keep_cursor=True)
 

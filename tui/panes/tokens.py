@@ -1,5 +1,6 @@
 """One rollout's text beside the inspector."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -39,7 +40,7 @@ class TokensPane(Pane):
         super().__init__(session, running)
         self.text = TokenText("text")
         self.rollout: str | None = None
-        self._place = ""
+        self.place_of: Callable[[str], str] = lambda rollout: ""
         self._head = Page(self._draw_head, "head")
         self._inspector = Page(self._draw_inspector, "inspector")
 
@@ -51,11 +52,10 @@ class TokensPane(Pane):
         # What browser.tcss will leave of the screen. A wrong guess only costs a second layout.
         self.text.room = self.app.size - ((48, 7) if self.screen.has_class("wide") else (2, 15))
 
-    def open(self, jump: Jump, place: str) -> None:
+    def open(self, jump: Jump) -> None:
         def show(scene: Scene) -> None:
-            self._place = place
             self.text.show(scene, None if jump.position is None else scene.origin + jump.position)
-            self.on_token_text_moved()
+            self.redraw()
 
         self.rollout = jump.rollout
         self.read(jump.rollout, show, self.lane)
@@ -67,6 +67,9 @@ class TokensPane(Pane):
             self.lane.start("", lambda job: session.scene(scene.id), self.text.extend)
 
     def on_token_text_moved(self) -> None:
+        self.redraw()
+
+    def redraw(self) -> None:
         self._head.redraw()
         self._inspector.redraw()
 
@@ -77,7 +80,8 @@ class TokensPane(Pane):
         key = legend(bool(scene.deltas))
         if self.session.vocabulary.hint:
             key = [Span("No tokenizer, so these are token ids: pass --tokenizer NAME", "lower")]
-        return [spread(title, [Span(self._place, "muted")], width), minimap(scene, self.text.cursor, width), key]
+        place = [Span(self.place_of(scene.id), "muted")]
+        return [spread(title, place, width), minimap(scene, self.text.cursor, width), key]
 
     def _draw_inspector(self, width: int) -> list[Line]:
         return inspect(self.text.scene, self.text.cursor, width) if self.text.scene else []
