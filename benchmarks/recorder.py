@@ -31,11 +31,12 @@ def cpu(folder):
 
 
 def throughput(folder):
-    print("| model | ms a step | pairs | with the recorder over without |\n|---|---|---|---|")
+    print("| model | ms a step | pairs | with the recorder over without | ms a fingerprint |\n|---|---|---|---|---|")
+    row = "| {} | {step:.0f} | {pairs} | {mean:.4f} ± {margin:.4f} | {fingerprint:.1f} |"
     for name, model in {"real": MODEL, "tiny": write_model(folder / "model")}.items():
         (folder / name).mkdir()
         ratio = run_in_engine("recorder_cost.py", folder / name, "throughput", model)
-        print("| {} | {step:.0f} | {pairs} | {mean:.4f} ± {margin:.4f} |".format(name, **ratio), flush=True)
+        print(row.format(name, **ratio), flush=True)
 
 
 def size(folder):

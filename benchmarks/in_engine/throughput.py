@@ -40,7 +40,20 @@ def real_throughput(llm, folder):
     pairs = [{recorded: seconds(recorded) for recorded in order} for order in orders][WARM_UP_PAIRS:]
     without, recorded = (statistics.fmean(pair[arm] for pair in pairs) for arm in (0, 1))
     margin = 2 * statistics.stdev(pair[0] - pair[1] for pair in pairs) / len(pairs) ** 0.5 / recorded
-    return {"mean": without / recorded, "margin": margin, "step": 1000 * without / STEPS, "pairs": len(pairs)}
+    ratio = {"mean": without / recorded, "margin": margin, "pairs": len(pairs)}
+    return ratio | {"step": 1000 * without / STEPS, "fingerprint": 1000 * _fingerprint_seconds(weights, seconds)}
+
+
+def _fingerprint_seconds(weights, run):
+    """The median of those that follow an idle spell. A run between two of them cools the caches, as real work does."""
+    taken = []
+    for _ in range(20):
+        run(recorded=True)
+        weights.suspect("benchmark")
+        began = time.perf_counter()
+        weights.before_step(began, running=0)
+        taken.append(time.perf_counter() - began)
+    return statistics.median(taken)
 
 
 def _writing_only_in_recorded_runs():
