@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ import psutil
 import pytest
 
 from rolltape import Trace
-from tests.engines import V18
+from tests.engines import SHARED_CORES, V18, free_port
 
 pytestmark = pytest.mark.engine
 
@@ -36,15 +35,12 @@ def chunks(stream):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("serve")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     serve = ["vllm", "serve", tiny[0], "--served-model-name", "tiny", "--host", "127.0.0.1", "--port", port]
     serve += ["--api-key", API_KEY, "--enforce-eager", "--dtype", "float32", "--tensor-parallel-size", 2]
     command = [sys.executable, "-m", "rolltape", "record", "-o", folder / "trace", "--engine", V18, "--", *serve]
-    # Two workers on whatever cores there are.
-    variables = os.environ | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=variables)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | SHARED_CORES)
     try:
         while "startup complete" not in (text := (folder / "log").read_text()):
             assert process.poll() is None, text[-4000:]

@@ -1,0 +1,48 @@
+"""Engines of two ranks, recorded once and replayed on one."""
+
+import json
+
+import pytest
+
+from rolltape import Trace, compare, replay
+from tests.engines import (
+    IN_PROCESS,
+    PROGRAMS,
+    SHARED_CORES,
+    V18,
+    V32,
+    assert_trace_is_what_was_received,
+    free_port,
+    record,
+    run,
+)
+
+pytestmark = pytest.mark.engine
+
+
+def assert_recorded_once_and_replays(trace, received, into, engine, **settings):
+    assert len(trace.sources) == 1
+    assert_trace_is_what_was_received(trace, received)
+    comparison = compare(trace, replay(trace, into, engine=engine, settings=settings))
+    assert comparison.summary.tokens == trace.token_count
+    assert comparison.metrics["max_abs_diff"] < 1e-3
+
+
+def test_pipeline_stages(tiny, tmp_path):
+    arguments = {"model": tiny[0], "dtype": "float32", "pipeline_parallel_size": 2}
+    trace, received = record(tmp_path, V18, "crowded", env=SHARED_CORES, **arguments)
+    assert trace.engine.config["parallel_config.pipeline_parallel_size"] == 2
+    assert_recorded_once_and_replays(trace, received, tmp_path / "forced", V18, pipeline_parallel_size=1)
+
+
+def test_torchrun_where_every_rank_has_a_scheduler(tiny, tmp_path):
+    """On 0.32, since 0.18's CPU build puts its own workers in the launcher's place."""
+    arguments = {"model": str(tiny[0]), "dtype": "float32", "seed": 0, "tensor_parallel_size": 2}
+    arguments["distributed_executor_backend"] = "external_launcher"
+    torchrun = ["python", "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = [*torchrun, PROGRAMS / "crowded.py", tmp_path, json.dumps(arguments)]
+    run("record", "-o", tmp_path / "trace", "--engine", V32, "--", *command, env=IN_PROCESS | SHARED_CORES)
+    trace, received = Trace(tmp_path / "trace"), json.loads((tmp_path / "received.json").read_text())
+    assert trace.engine.config["parallel_config.distributed_executor_backend"] == "external_launcher"
+    assert_recorded_once_and_replays(trace, received, tmp_path / "forced", V32, tensor_parallel_size=1)
