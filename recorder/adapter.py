@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from rolltape.recorder.hooks import around, observe, warn
 from rolltape.recorder.plain import plain
-from rolltape.recorder.probe import Facts
+from rolltape.recorder.probe import Facts, Fingerprints
 from rolltape.recorder.recording import Recording
 from rolltape.recorder.settings import Settings
 
@@ -145,7 +145,7 @@ class Adapter(ABC):
     def _tokenizer(self) -> Any: ...
 
     @abstractmethod
-    def _probe(self, known_fingerprint: int | None) -> Facts: ...
+    def _probe(self, known: Fingerprints) -> Facts: ...
 
     @abstractmethod
     def _hook(self) -> None: ...

@@ -5,7 +5,7 @@ Nothing here may raise: one failed worker leaves the others' replies unread in v
 
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rolltape.recorder.digests import embedding_digest, part_digests
@@ -13,6 +13,8 @@ from rolltape.recorder.hooks import observe
 
 # Per tensor. A bf16 RL step changes about one weight in a hundred, so a handful would miss it.
 _SAMPLED_WEIGHTS = 512
+# One for each worker, of all its tensors. They are comparable only within one engine.
+Fingerprints = tuple[int, ...]
 
 
 @dataclass
@@ -28,7 +30,7 @@ signals = Signals()
 
 @dataclass(frozen=True)
 class Facts:
-    fingerprint: int | None = None  # of every tensor; comparable only within one engine
+    fingerprints: Fingerprints = ()
     loads: int = 0
     label: str | None = None
     weights_digest: str | None = None
@@ -40,7 +42,7 @@ class Facts:
     failure: str | None = None
 
 
-def probe(worker: Any, known_fingerprint: int | None = None) -> Facts:
+def probe(worker: Any, known: Fingerprints = ()) -> Facts:
     """Leaves out the costlier facts if the weights are still the known ones."""
     try:
         runner = model_runner(worker)
@@ -48,10 +50,10 @@ def probe(worker: Any, known_fingerprint: int | None = None) -> Facts:
         _count_loads(model)
         fingerprint = _fingerprint(model, runner.vllm_config)
         label, signals.label = signals.label, None
-        if fingerprint == known_fingerprint:
-            return Facts(fingerprint, model.rolltape_loads, label)
+        if fingerprint in known:
+            return Facts((fingerprint,), model.rolltape_loads, label)
         return Facts(
-            fingerprint,
+            (fingerprint,),
             model.rolltape_loads,
             label,
             weights_digest=_embedding_digest(model),
@@ -63,6 +65,11 @@ def probe(worker: Any, known_fingerprint: int | None = None) -> Facts:
         )
     except Exception as error:
         return Facts(failure=repr(error))
+
+
+def of_all_workers(replies: list[Facts]) -> Facts:
+    """The first worker describes the engine, but an update may reach only a later pipeline stage or expert."""
+    return replace(replies[0], fingerprints=tuple(value for facts in replies for value in facts.fingerprints))
 
 
 def model_runner(worker: Any) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from rolltape.recorder.backlog import Flight
 from rolltape.recorder.describe import describe
 from rolltape.recorder.hooks import warn
-from rolltape.recorder.probe import Facts
+from rolltape.recorder.probe import Facts, Fingerprints
 from rolltape.recorder.sampling import SamplingEncoder
 from rolltape.recorder.settings import MAX_TOP_K, Settings
 from rolltape.recorder.tape import CLOSE_SECONDS, Tape
@@ -34,7 +34,7 @@ _NEW_ROW_BYTES = 100
 
 class Recording:
     def __init__(
-        self, settings: Settings, config: Any, probe: Callable[[int | None], Facts], tokenizer: Any, forced: bool
+        self, settings: Settings, config: Any, probe: Callable[[Fingerprints], Facts], tokenizer: Any, forced: bool
     ) -> None:
         from vllm import SamplingParams
 

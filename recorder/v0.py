@@ -13,7 +13,7 @@ import numpy as np
 
 from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
-from rolltape.recorder.probe import Facts, probe
+from rolltape.recorder.probe import Facts, Fingerprints, probe
 from rolltape.recorder.sampling import GRAMMAR_KEY
 
 # In a forced replay, a token's logprobs carry one more entry under this id: the entropy, with the pick as its rank.
@@ -87,9 +87,9 @@ class V0Adapter(Adapter):
     def _tokenizer(self) -> Any:
         return self.engine.tokenizer and self.engine.get_tokenizer()
 
-    def _probe(self, known_fingerprint: int | None) -> Facts:
+    def _probe(self, known: Fingerprints) -> Facts:
         # Not by RPC: while requests run, V0's other workers sit in a loop that answers none.
-        return probe(self.engine.model_executor.driver_worker, known_fingerprint)
+        return probe(self.engine.model_executor.driver_worker, known)
 
     def _hook(self) -> None:
         self._rows: list[tuple[int, list[int], list[float], int]] = []

@@ -8,7 +8,7 @@ from typing import Any
 from rolltape.recorder import stop_strings
 from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
-from rolltape.recorder.probe import Facts, probe
+from rolltape.recorder.probe import Facts, Fingerprints, of_all_workers, probe
 
 
 def install() -> None:
@@ -55,9 +55,8 @@ class V1Adapter(Adapter):
     def _tokenizer(self) -> Any:
         return getattr(self.engine.structured_output_manager, "tokenizer", None)
 
-    def _probe(self, known_fingerprint: int | None) -> Facts:
-        facts: Facts = self.engine.model_executor.collective_rpc(probe, args=(known_fingerprint,))[0]
-        return facts
+    def _probe(self, known: Fingerprints) -> Facts:
+        return of_all_workers(self.engine.model_executor.collective_rpc(probe, args=(known,)))
 
     def _hook(self) -> None:
         self._scheduler = scheduler = self.engine.scheduler

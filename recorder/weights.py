@@ -16,7 +16,7 @@ from typing import Any
 
 from rolltape.recorder.hooks import warn
 from rolltape.recorder.plain import plain
-from rolltape.recorder.probe import Facts, signals
+from rolltape.recorder.probe import Facts, Fingerprints, signals
 from rolltape.traces.secrets import scrub
 
 # Routine fingerprints take this share of the engine's time, unless that puts them too far apart.
@@ -30,7 +30,7 @@ _LABEL_NAMES = ("weight_version", "model_version", "version", "global_steps", "g
 class WeightVersions:
     def __init__(
         self,
-        probe: Callable[[int | None], Facts],
+        probe: Callable[[Fingerprints], Facts],
         emit: Callable[..., None],
         on_first_step: Callable[[Facts], None],
         caches_prefixes: bool,
@@ -106,13 +106,13 @@ class WeightVersions:
 
     def _check(self, running: int, exact: bool) -> None:
         known = self._known or self._first_facts()
-        facts = self._probe(known.fingerprint) if self._known and not known.failure else known
+        facts = self._probe(known.fingerprints) if self._known and not known.failure else known
         if facts.failure and not known.failure:
             raise RuntimeError(f"the weights could not be read: {facts.failure}")
-        # The probe leaves the digests out while the weights are the known ones.
-        same = facts.fingerprint == known.fingerprint
-        self._known = replace(known if same else facts, label=None, loads=facts.loads)
-        changed = not same or bool(self._changed_adapter)
+        # The probe leaves the digests out while the first worker's weights are the known ones.
+        described = known if facts.fingerprints[:1] == known.fingerprints[:1] else facts
+        self._known = replace(described, fingerprints=facts.fingerprints, label=None, loads=facts.loads)
+        changed = facts.fingerprints != known.fingerprints or bool(self._changed_adapter)
         if changed or facts.loads != known.loads or self._declared is not None:
             self.version = self.version + 1 if self._declared is None else self._declared
             prefix_cache_kept = self._caches_prefixes and self._cache_used
@@ -136,7 +136,7 @@ class WeightVersions:
         self._loads = signals.loads
 
     def _first_facts(self) -> Facts:
-        facts = self._probe(None)
+        facts = self._probe(())
         if facts.failure:
             warn(f"weight updates are NOT being tracked: {facts.failure}")
         self._on_first_step(facts)

@@ -1,4 +1,4 @@
-"""Engines of two ranks, recorded once and replayed on one."""
+"""Engines of two ranks: pipeline stages, and torchrun."""
 
 import json
 
@@ -33,6 +33,17 @@ def test_pipeline_stages(tiny, tmp_path):
     trace, received = record(tmp_path, V18, "crowded", env=SHARED_CORES, **arguments)
     assert trace.engine.config["parallel_config.pipeline_parallel_size"] == 2
     assert_recorded_once_and_replays(trace, received, tmp_path / "forced", V18, pipeline_parallel_size=1)
+
+
+def test_an_update_of_a_later_stage_alone_is_a_version(tiny, tmp_path):
+    trace, digests = record(tmp_path, V18, "stages", env=IN_PROCESS | SHARED_CORES, model=tiny[0], dtype="float32")
+    rollouts = list(trace.rollouts())
+    assert rollouts[1].logprobs[0] != rollouts[2].logprobs[0]
+    assert [list(rollout.spans()) for rollout in rollouts] == [[0], [0], [1], [1]]
+    # Only the worker whose weights changed computes its digests again.
+    assert digests == [0, 1]
+    (update,) = (event.details for event in trace.sources[0].events if event.kind == "weights")
+    assert update["changed"] and update["part_digests"] == trace.engine.part_digests
 
 
 def test_torchrun_where_every_rank_has_a_scheduler(tiny, tmp_path):

@@ -79,6 +79,7 @@ def kill_children(process):
 def test_completions_chat_and_streams_are_each_recorded_once(served):
     trace, replies, _ = served
     assert (len(trace.sources), trace.rollout_count) == (1, 6)
+    assert "weights" not in [event.kind for event in trace.sources[0].events]
     logprobs = {tuple(rollout.token_ids.tolist()): rollout.logprobs.tolist() for rollout in trace.rollouts()}
     for choice in replies["completion"]:
         assert logprobs[tuple(choice["token_ids"])] == choice["logprobs"]["token_logprobs"]

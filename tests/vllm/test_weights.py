@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rolltape import RolltapeError, Trace, compare, replay
-from tests.engines import V0, V18, V32, assert_trace_is_what_was_received, record
+from tests.engines import SHARED_CORES, V0, V18, V32, assert_trace_is_what_was_received, record
 from tests.tiny import write_adapter
 
 pytestmark = pytest.mark.engine
@@ -114,7 +114,7 @@ def test_other_weights_are_refused_rather_than_reported_as_a_divergence(pipeline
 
 
 def test_native_transfer_into_data_parallel_engines_that_start_from_dummy_weights(tiny, tmp_path):
-    env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    env = SHARED_CORES | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     trace, received = record(tmp_path, V32, "native", env=env, model=tiny[0], updated=tiny[1], dtype="float32")
     assert_trace_is_what_was_received(trace, received)
     assert [reply["finish_reason"] for reply in received] == ["length", "length", "stop", "stop"]
