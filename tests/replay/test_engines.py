@@ -1,7 +1,6 @@
 """Free replays, the HTTP back end and bisect on real vLLM, with a tiny model."""
 
 import shlex
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from rolltape.analysis.comparison import compare
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
-from tests.engines import V0, V18, record
+from tests.engines import V0, V18, free_port, record
 from tests.replay.running import wait_for
 from tests.support import cli, cli_json, make_rollout, write_trace
 from tests.tiny import write_model
@@ -25,8 +24,7 @@ pytestmark = pytest.mark.engine
 
 @contextmanager
 def vllm_serve(spec, model, log, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url, environment = f"http://127.0.0.1:{port}", prepare(spec)
     command = [environment.python.with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--dtype", "float32", "--max-model-len", "512", "--enforce-eager", *flags]

@@ -1,20 +1,16 @@
 """Engines of two ranks: pipeline stages, and torchrun."""
 
-import json
-
 import pytest
 
-from rolltape import Trace, compare, replay
 from tests.engines import (
     IN_PROCESS,
-    PROGRAMS,
     SHARED_CORES,
     V18,
     V32,
+    assert_replays,
     assert_trace_is_what_was_received,
     free_port,
     record,
-    run,
 )
 
 pytestmark = pytest.mark.engine
@@ -23,9 +19,7 @@ pytestmark = pytest.mark.engine
 def assert_recorded_once_and_replays(trace, received, into, engine, **settings):
     assert len(trace.sources) == 1
     assert_trace_is_what_was_received(trace, received)
-    comparison = compare(trace, replay(trace, into, engine=engine, settings=settings))
-    assert comparison.summary.tokens == trace.token_count
-    assert comparison.metrics["max_abs_diff"] < 1e-3
+    assert_replays(trace, into, engine=engine, settings=settings)
 
 
 def test_pipeline_stages(tiny, tmp_path):
@@ -48,12 +42,10 @@ def test_an_update_of_a_later_stage_alone_is_a_version(tiny, tmp_path):
 
 def test_torchrun_where_every_rank_has_a_scheduler(tiny, tmp_path):
     """On 0.32, since 0.18's CPU build puts its own workers in the launcher's place."""
-    arguments = {"model": str(tiny[0]), "dtype": "float32", "seed": 0, "tensor_parallel_size": 2}
+    arguments = {"model": tiny[0], "dtype": "float32", "seed": 0, "tensor_parallel_size": 2}
     arguments["distributed_executor_backend"] = "external_launcher"
-    torchrun = ["python", "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    command = [*torchrun, PROGRAMS / "crowded.py", tmp_path, json.dumps(arguments)]
-    run("record", "-o", tmp_path / "trace", "--engine", V32, "--", *command, env=IN_PROCESS | SHARED_CORES)
-    trace, received = Trace(tmp_path / "trace"), json.loads((tmp_path / "received.json").read_text())
+    trace, received = record(tmp_path, V32, "crowded", env=IN_PROCESS | SHARED_CORES, launcher=torchrun, **arguments)
     assert trace.engine.config["parallel_config.distributed_executor_backend"] == "external_launcher"
     assert_recorded_once_and_replays(trace, received, tmp_path / "forced", V32, tensor_parallel_size=1)

@@ -9,20 +9,13 @@ import pytest
 from rolltape import Trace, compare, replay
 from rolltape.replayer.environments import prepare
 from rolltape.replayer.environments.installer import uv
-from tests.engines import IN_PROCESS, V0, V18, V32, assert_trace_is_what_was_received, record
+from tests.engines import IN_PROCESS, V0, V18, V32, assert_replays, assert_trace_is_what_was_received, record
 from tests.interpreted import interpreted_environment
 from tests.tiny import write_model
 
 pytestmark = pytest.mark.engine
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
-
-
-def assert_replays(trace, into, **options):
-    comparison = compare(trace, replay(trace, into, **options))
-    assert comparison.summary.tokens == trace.token_count
-    assert comparison.metrics["max_abs_diff"] < 1e-3
-    return comparison.candidate
 
 
 def was_preempted(trace):
