@@ -1,21 +1,21 @@
 """The trace that a replay writes: begun, resumed, or put back as it was when nothing came of the replay."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rolltape.replayer.locks import locked
 from rolltape.traces import manifest
+from rolltape.traces.access import make_folder
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.output import check_output, discard_replaced, replacing
+from rolltape.traces.locks import locked
+from rolltape.traces.output import check_output, claimed, discard_replaced, set_aside
 from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.schema import REPORTS_FOLDER
 
 # Every engine that writes holds this one shared, so that its holder alone knows them all to be gone.
 WRITING_LOCK = ".writing"
-_DRIVER_LOCK = ".replaying"
 
 
 def check(path: Path, signature: str, force: bool) -> bool:
@@ -35,21 +35,16 @@ def check(path: Path, signature: str, force: bool) -> bool:
 
 @contextmanager
 def opened(path: Path, notes: dict[str, Any], force: bool) -> Iterator[None]:
-    def refuse() -> None:
-        raise RolltapeError(f"another replay is writing to {path}. Wait for it, or choose another path.")
-
-    existed = path.exists()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with locked(path / _DRIVER_LOCK, refuse), ExitStack() as cleanup:
-        cleanup.callback(_remove_if_unused, path, existed)
+    with claimed(path, "replay"), ExitStack() as cleanup:
+        cleanup.callback(_remove_unused_lock, path)
         with locked(path / WRITING_LOCK):
             if check(path, notes["signature"], force):
                 cleanup.callback(discard_replaced, path)
             else:
-                cleanup.enter_context(replacing(path, lambda: _has_something_to_show(path)))
+                cleanup.enter_context(set_aside(path, lambda: _has_something_to_show(path)))
                 manifest.create_trace(path)
                 manifest.update_manifest(path, replay=notes)
-                (path / REPORTS_FOLDER).mkdir(mode=0o700)
+                make_folder(path / REPORTS_FOLDER)
         yield
 
 
@@ -61,13 +56,9 @@ def settle(path: Path) -> set[str]:
 
 
 def _has_something_to_show(path: Path) -> bool:
-    return manifest.is_trace(path) and bool(Trace(path).replay.get("complete") or settle(path))
+    return manifest.is_trace(path) and bool(Trace(path, salvage=True).replay.get("complete") or settle(path))
 
 
-def _remove_if_unused(path: Path, existed: bool) -> None:
+def _remove_unused_lock(path: Path) -> None:
     if not manifest.is_trace(path):
-        for name in (WRITING_LOCK, _DRIVER_LOCK):
-            (path / name).unlink()
-        if not existed:
-            with suppress(OSError):
-                path.rmdir()
+        (path / WRITING_LOCK).unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import zstandard
 
+from rolltape.traces.access import private as private
 from rolltape.traces.columns import token_count
 from rolltape.traces.errors import DamagedTraceError
 
@@ -38,11 +39,6 @@ class Frame:
 def _header(size: int, rows: int, tokens: int) -> bytes:
     counts = _COUNTS.pack(size, rows, tokens)
     return _MARKER + counts + struct.pack("<I", zlib.crc32(counts))
-
-
-def private(path: str, flags: int) -> int:
-    """An `opener` for files that only their owner may read."""
-    return os.open(path, flags, 0o600)
 
 
 class FrameFile:
@@ -111,9 +107,10 @@ def batch_frames(file: pa.NativeFile, name: str) -> Iterator[tuple[Frame, pa.Sch
             yield frame, stored
 
 
-def read_all(file: pa.NativeFile, name: str, known: pa.Schema) -> Iterator[pa.RecordBatch]:
+def read_all(file: pa.NativeFile, name: str, known: pa.Schema | None = None) -> Iterator[pa.RecordBatch]:
+    """Without a `known` schema, as they are stored."""
     for frame, stored in batch_frames(file, name):
-        yield read_batch(file, name, frame, stored, known)
+        yield read_batch(file, name, frame, stored, known or stored)
 
 
 def _scan(file: pa.NativeFile, name: str) -> Iterator[Frame]:

@@ -1,5 +1,9 @@
 """Reads the rollouts in the journal of an unfinished trace, of any format."""
 
+import json
+from contextlib import suppress
+from pathlib import Path
+
 import pyarrow as pa
 
 from rolltape.traces import frames
@@ -42,6 +46,16 @@ def read_journal(journal: pa.NativeFile, name: str) -> tuple[pa.RecordBatch, int
         return assembly.batch(keys), decoded[0][1]
     except _MALFORMED as error:
         raise DamagedTraceError(name, "holds invalid steps") from error
+
+
+def has_unknown_columns(path: Path) -> bool:
+    """Whether a later release wrote this journal, with more for each token than `read_journal` returns."""
+    if path.name == _FORMAT_1_FILE:
+        return False
+    with suppress(DamagedTraceError, *_MALFORMED), pa.OSFile(str(path)) as journal:
+        headers = (json.loads(frame[: frame.index(b"\n")]) for frame in frames.contents(journal, str(path)))
+        return any(header["tokens"].keys() - DTYPES.keys() for header in headers)
+    return False
 
 
 def _decode_format_1(batch: pa.RecordBatch) -> tuple[Steps, int]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,16 @@ import pyarrow as pa
 import pyarrow.fs
 
 from rolltape.traces import frames, manifest, schema, shapes
+from rolltape.traces.access import closed_to_us
 from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
 from rolltape.traces.journal_file import JOURNAL_FILES, read_journal
+from rolltape.traces.mounts import again_if_stale
 from rolltape.traces.rollout import Rollout, from_batch, inconsistency
+
+# A manifest may claim any number of writers.
+_MOST_MISSING_NAMED = 16
 
 
 def merged(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
@@ -61,13 +67,12 @@ class Trace:
     def __init__(self, location: str | os.PathLike[str], salvage: bool = False) -> None:
         self.location = os.fspath(location)
         self.salvage = salvage
-        self.manifest: dict[str, Any] = {}
-        self.sources: list[Source] = []
-        self.chunks: list[Chunk] = []
-        self.damage: set[str] = set()
         try:
-            self._open()
+            again_if_stale(self._open)
         except (OSError, pa.ArrowInvalid) as error:
+            is_local = "://" not in self.location
+            if isinstance(error, PermissionError) and is_local and (closed := _first_closed(Path(self.location))):
+                raise closed_to_us(closed) from error
             raise RolltapeError(f"cannot read the trace {self.location}: {error}") from error
 
     @property
@@ -123,6 +128,14 @@ class Trace:
     def read(self, chunk: Chunk) -> pa.RecordBatch:
         return self.read_together([chunk])[0]
 
+    def read_as_stored(self, chunk: Chunk) -> pa.RecordBatch:
+        """With the columns that its writer gave it, which may be more than this release knows."""
+        if not isinstance(chunk.content, tuple):
+            return chunk.content
+        frame, stored = chunk.content
+        with self._open_file(chunk.file) as file:
+            return frames.read_batch(file, self._shown(chunk.file), frame, stored, stored)
+
     def read_together(self, chunks: Sequence[Chunk], rows: Sequence[Array] = ()) -> tuple[pa.RecordBatch, list[int]]:
         """Chunks, or these `rows` of each, as one batch, which is quicker to check; and how many rows each gave."""
         decoded = map(self._decoded, chunks)
@@ -159,6 +172,10 @@ class Trace:
         return batch[:0]
 
     def _open(self) -> None:
+        self.manifest: dict[str, Any] = {}
+        self.sources: list[Source] = []
+        self.chunks: list[Chunk] = []
+        self.damage: set[str] = set()
         if "://" in self.location:
             self._filesystem, self._root = pyarrow.fs.FileSystem.from_uri(self.location.rstrip("/"))
         else:
@@ -167,11 +184,14 @@ class Trace:
         with self._salvaging():
             self.manifest = self._json(schema.MANIFEST_FILE)
         listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(self._root))
-        names = {info.base_name for info in listed if info.base_name.startswith(schema.WRITER_PREFIX)}
+        names = {info.base_name for info in listed if schema.is_writer(info.base_name)}
+        expected = map(schema.writer_name, range(max(len(names), manifest.writers_in(self.manifest))))
+        unlisted = set(islice((name for name in expected if name not in names), _MOST_MISSING_NAMED))
         self._files: dict[str, pyarrow.fs.FileInfo] = {}
-        for name in sorted(names | {schema.writer_name(number) for number in range(len(names))}):
+        for name in sorted(names | unlisted, key=lambda name: (len(name), name)):
             with self._salvaging():
-                if name not in names:
+                # A network file system's listing can be older than the manifest.
+                if name in unlisted and not self._is_folder(name):
                     raise DamagedTraceError(self._shown(name), "is missing")
                 self._open_source(name)
 
@@ -186,6 +206,11 @@ class Trace:
             )
         first_writer = self._filesystem.get_file_info(f"{self._root}/{schema.writer_name(0)}")
         if not described.is_file and first_writer.type == pyarrow.fs.FileType.NotFound:
+            if self._is_folder(schema.DRAFT_FOLDER):
+                raise RolltapeError(
+                    f"{self.location} is not a trace yet: an import into it is running, or was killed. "
+                    "Wait for it, or run it again."
+                )
             raise RolltapeError(
                 f"{self.location} is not a trace: it has no {schema.MANIFEST_FILE}. "
                 "Give the directory that record, replay or import wrote."
@@ -206,7 +231,11 @@ class Trace:
                 if found[file].size != size:
                     raise DamagedTraceError(self._shown(file), f"has {found[file].size:,} bytes of {size:,}")
 
-        segments = sorted(file for file in found if file.startswith(f"{name}/{schema.SEGMENT_PREFIX}"))
+        segments = sorted(file for file, info in found.items() if schema.is_segment(info.base_name))
+        for stray in [file for file in segments if source.finished and sizes and file not in sizes]:
+            with self._salvaging():
+                segments.remove(stray)
+                raise DamagedTraceError(self._shown(stray), "is not one of the files that this writer wrote")
         chunks = [Chunk(source, file, f.rows, f.tokens, (f, s)) for file in segments for f, s in self._frames(file)]
         if journal and not source.finished:
             with self._salvaging():
@@ -228,10 +257,15 @@ class Trace:
         dropped: dict[str, int] = {}
         listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self._root}/{name}"))
         # A writer that is still starting, or was killed then, has described nothing and stored nothing.
-        if any(info.base_name == schema.WRITER_FILE or info.extension == "zst" for info in listed):
+        if any(info.base_name == schema.WRITER_FILE or _holds_data(info.base_name) for info in listed):
             with self._salvaging():
                 described = self._json(f"{name}/{schema.WRITER_FILE}")
                 dropped = self._json(f"{name}/{schema.DROPPED_FILE}").get("rollouts", {})
+        # Earlier releases noted neither. Without a manifest there is no id to hold a writer to.
+        if "id" in self.manifest and described.get("trace", self.manifest["id"]) != self.manifest["id"]:
+            raise DamagedTraceError(self._shown(name), "belongs to another trace")
+        if described.get("name", name) != name:
+            raise DamagedTraceError(self._shown(name), f"was written as {described['name']}")
         source = Source(name, Engine.from_json(described.get("engine", {})), described.get("finished", False), dropped)
         return source, {f"{name}/{file}": size for file, size in described.get("files", {}).items()}
 
@@ -271,6 +305,9 @@ class Trace:
         except FileNotFoundError:
             raise DamagedTraceError(self._shown(name), "is missing") from None
 
+    def _is_folder(self, name: str) -> bool:
+        return bool(self._filesystem.get_file_info(f"{self._root}/{name}").type == pyarrow.fs.FileType.Directory)
+
     def _shown(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}"
 
@@ -282,3 +319,13 @@ class Trace:
             if not self.salvage:
                 raise
             self.damage.add(f"{error.file} {error.problem}")
+
+
+def _holds_data(name: str) -> bool:
+    return schema.is_segment(name) or name in (schema.EVENTS_FILE, *JOURNAL_FILES)
+
+
+def _first_closed(trace: Path) -> Path | None:
+    """The first part of a trace on disk that this user may not read."""
+    parts = chain([trace, trace / schema.MANIFEST_FILE], *map(trace.glob, ["writer-*", "writer-*/*"]))
+    return next((part for part in parts if not os.access(part, os.R_OK, effective_ids=True)), None)

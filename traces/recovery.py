@@ -1,48 +1,98 @@
 """Closes the parts of a trace whose writers have died, so that a job can carry on where it stopped."""
 
 import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count, groupby
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.traces.reader import Source, Trace
-from rolltape.traces.schema import PARTIAL, SEALING_FOLDER
-from rolltape.traces.writer import TraceWriter
+from rolltape.traces import frames, manifest, schema
+from rolltape.traces.access import make_folder
+from rolltape.traces.journal_file import JOURNAL_FILES, has_unknown_columns
+from rolltape.traces.reader import Chunk, Source, Trace
+from rolltape.traces.writer import write_dropped
+
+# Beside a writer's draft, once that is complete.
+_READY = ".ready"
 
 
 def seal(path: Path) -> None:
     """Rewrites each unfinished or partial source as a finished one that holds only whole rollouts.
 
-    No writer may be alive. If this is interrupted, calling it again completes it.
+    Columns, members and files that this release does not know are kept. No writer may be alive. If this is
+    interrupted, calling it again completes it.
     """
     _move_into_place(path)
     trace = Trace(path)
     for source in trace.sources:
-        batches = (trace.read(chunk) for chunk in trace.chunks if chunk.source is source)
-        if not source.finished or any(len(_whole(batch)) < len(batch) for batch in batches):
-            _rewrite(trace, source, path / SEALING_FOLDER)
+        chunks = [chunk for chunk in trace.chunks if chunk.source is source]
+        if not source.finished or any(_is_whole(trace.read(chunk)).false_count for chunk in chunks):
+            draft = path / schema.SEALING_FOLDER / source.name
+            make_folder(draft.parent)
+            make_folder(draft)
+            _rewrite(trace, source, chunks, path / source.name, draft)
+            draft.with_suffix(_READY).touch()
             _move_into_place(path)
 
 
-def _whole(batch: pa.RecordBatch) -> pa.RecordBatch:
-    return batch.filter(pc.not_equal(batch["finish_reason"], PARTIAL).fill_null(True))
+def _is_whole(batch: pa.RecordBatch) -> pa.BooleanArray:
+    return pc.not_equal(batch["finish_reason"], schema.PARTIAL).fill_null(True)
 
 
-def _rewrite(trace: Trace, source: Source, draft: Path) -> None:
-    with TraceWriter(draft / "trace", source.engine) as writer:
-        writer.add_events(source.events)
-        writer.write_dropped(source.dropped)
-        for chunk in trace.chunks:
-            if chunk.source is source and len(whole := _whole(trace.read(chunk))):
-                writer.add_batch(whole)
-    # Under its final name, the draft is known to be complete.
-    writer.path.rename(draft / source.name)
+def _rewrite(trace: Trace, source: Source, chunks: list[Chunk], old: Path, draft: Path) -> None:
+    sizes: dict[str, int] = {}
+    names = map(schema.segment_name, count())
+    for _, together in groupby(chunks, lambda chunk: chunk.file):
+        sizes |= _store(draft / next(names), _whole_rollouts(trace, together))
+    if (events := old / schema.EVENTS_FILE).exists():
+        with pa.OSFile(str(events)) as file:
+            sizes |= _store(draft / events.name, frames.read_all(file, str(events)))
+    if not (old / schema.DROPPED_FILE).exists():
+        write_dropped(draft, {})
+    described = {"engine": asdict(source.engine), "trace": trace.manifest.get("id"), "name": source.name}
+    with suppress(FileNotFoundError):  # the writer was killed as it started
+        described = manifest.read_json(old / schema.WRITER_FILE)
+    manifest.write_json(draft / schema.WRITER_FILE, described | {"finished": True, "files": sizes})
+
+
+def _whole_rollouts(trace: Trace, chunks: Iterable[Chunk]) -> Iterator[pa.RecordBatch]:
+    for chunk in chunks:
+        yield trace.read_as_stored(chunk).filter(_is_whole(trace.read(chunk)))
+
+
+def _store(path: Path, batches: Iterable[pa.RecordBatch]) -> dict[str, int]:
+    """The file's size by its name; nothing if there were no rows."""
+    file = None
+    for batch in filter(len, batches):
+        file = file or frames.ArrowFile(path, batch.schema)
+        file.append([batch])
+    if file is None:
+        return {}
+    file.sync()
+    file.close()
+    return {path.name: file.size}
 
 
 def _move_into_place(path: Path) -> None:
-    draft = path / SEALING_FOLDER
-    for ready in draft.glob("writer-*"):
-        shutil.rmtree(path / ready.name, ignore_errors=True)
-        ready.rename(path / ready.name)
-    shutil.rmtree(draft, ignore_errors=True)
+    drafts = path / schema.SEALING_FOLDER
+    for ready in drafts.glob(f"*{_READY}"):
+        if (draft := ready.with_suffix("")).exists():
+            old, discarded = path / draft.name, draft.with_suffix(".old")
+            if old.exists():
+                old.rename(discarded)
+            for kept in [entry for entry in discarded.glob("*") if not _is_rewritten(entry)]:
+                kept.rename(draft / kept.name)
+            draft.rename(old)
+    shutil.rmtree(drafts, ignore_errors=True)
+
+
+def _is_rewritten(entry: Path) -> bool:
+    if entry.name in JOURNAL_FILES:
+        # Nothing says what type such a column has, so it can only be kept where it is.
+        return not has_unknown_columns(entry)
+    named = (schema.WRITER_FILE, schema.EVENTS_FILE, f".{schema.JOURNAL_FILE}")
+    return entry.name in named or entry.name.startswith(schema.DRAFT_PREFIX) or schema.is_segment(entry.name)

@@ -1,5 +1,7 @@
 """The Arrow schemas and file names of format version 2. docs/format.md explains each field."""
 
+import re
+
 import pyarrow as pa
 
 FORMAT_VERSION = 2
@@ -14,6 +16,9 @@ JOURNAL_FILE = "journal.zst"
 # Scratch space of an unfinished replay.
 REPORTS_FOLDER = ".reports"
 SEALING_FOLDER = ".sealing"
+# An import that is under way, and the start of the name of anything else that is not yet, or no longer, in place.
+DRAFT_FOLDER = ".draft"
+DRAFT_PREFIX = ".draft-"
 
 # The finish reason of a rollout that was still in flight when its recording ended.
 PARTIAL = "partial"
@@ -65,3 +70,11 @@ def segment_name(number: int) -> str:
 
 def writer_name(number: int) -> str:
     return f"{WRITER_PREFIX}{number:04d}"
+
+
+def is_segment(name: str) -> bool:
+    return bool(re.fullmatch(rf"{SEGMENT_PREFIX}[0-9]{{6,}}\.arrows\.zst", name))
+
+
+def is_writer(name: str) -> bool:
+    return bool(re.fullmatch(rf"{WRITER_PREFIX}[0-9]{{4,}}", name))

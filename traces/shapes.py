@@ -12,7 +12,7 @@ _COUNTS = {str: int}
 _ENGINE = {known.name: (str, type(None)) if known.default is None else dict for known in fields(Engine)}
 _REPLAY = {"mode": str, "source": str, "complete": bool, "skipped": _COUNTS, "not_reproduced": _COUNTS}
 FILES = {
-    schema.MANIFEST_FILE: {"replay": _REPLAY},
+    schema.MANIFEST_FILE: {"replay": _REPLAY, "writers": int},
     schema.WRITER_FILE: {"engine": _ENGINE, "finished": bool, "files": _COUNTS},
     schema.DROPPED_FILE: {"rollouts": _COUNTS},
 }

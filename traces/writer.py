@@ -13,9 +13,11 @@ from typing import Self
 import pyarrow as pa
 
 from rolltape.traces import manifest, schema
+from rolltape.traces.access import make_folder, private
 from rolltape.traces.engine import Engine, Event
-from rolltape.traces.frames import ArrowFile, private
+from rolltape.traces.frames import ArrowFile
 from rolltape.traces.rollout import Rollout, to_batch
+from rolltape.traces.secrets import scrub
 
 # Prompt and generated tokens in a batch: enough to compress well, few enough to fetch one rollout in milliseconds.
 BATCH_TOKENS = 400_000
@@ -28,8 +30,9 @@ class TraceWriter:
     """As a context manager, it marks its part of the trace finished unless the block raises."""
 
     def __init__(self, trace: Path, engine: Engine, segment_bytes: int = SEGMENT_BYTES) -> None:
-        manifest.create_trace(trace)
-        self.number, self.path = _claim_directory(trace)
+        described = manifest.create_trace(trace)
+        self.number, self.path = _claim_directory(trace, manifest.writers_in(described))
+        self._trace_id = described.get("id")
         self.engine = engine
         self.stored = 0
         self._segment_bytes = segment_bytes
@@ -41,6 +44,9 @@ class TraceWriter:
         self._waiting_tokens = 0
         self.write_dropped({})
         self.write_description()
+        # Raising here would abandon the directory. `close` tries again.
+        with suppress(OSError):
+            manifest.count_writer(trace, self.number)
 
     def add(self, rollout: Rollout) -> None:
         self._waiting.append(rollout)
@@ -68,15 +74,17 @@ class TraceWriter:
     def add_events(self, events: list[Event]) -> None:
         if events:
             self._events = self._events or ArrowFile(self.path / schema.EVENTS_FILE, schema.EVENTS)
-            rows = [asdict(event) | {"details": json.dumps(event.details)} for event in events]
+            rows = [asdict(event) | {"details": json.dumps(scrub(event.details))} for event in events]
             self._events.append([pa.RecordBatch.from_pylist(rows, schema.EVENTS)])
 
     def write_dropped(self, rollouts_by_reason: dict[str, int]) -> None:
         write_dropped(self.path, rollouts_by_reason)
 
     def write_description(self, finished: bool = False) -> None:
-        content = {"engine": asdict(self.engine), "finished": finished, "files": self._closed_files}
-        manifest.write_json(self.path / schema.WRITER_FILE, content)
+        # A package's name, such as tiktoken, does not make its version a secret.
+        engine = scrub(asdict(self.engine)) | {"packages": {n: scrub(v) for n, v in self.engine.packages.items()}}
+        content = {"engine": engine, "finished": finished, "files": self._closed_files}
+        manifest.write_json(self.path / schema.WRITER_FILE, content | {"trace": self._trace_id, "name": self.path.name})
 
     def sync(self) -> None:
         if self._segment:
@@ -88,6 +96,7 @@ class TraceWriter:
         if self._events:
             self._close_file(self._events)
             self._events = None
+        manifest.count_writer(self.path.parent, self.number)
         self.write_description(finished)
 
     def _close_segment(self) -> None:
@@ -111,15 +120,14 @@ def write_dropped(folder: Path, rollouts_by_reason: dict[str, int]) -> None:
     """Counts what a writer could not store. The file is overwritten in place, which works on a full disk."""
     descriptor = private(str(folder / schema.DROPPED_FILE), os.O_WRONLY | os.O_CREAT)
     with os.fdopen(descriptor, "wb") as file:
-        file.write(manifest.encode({"rollouts": rollouts_by_reason}).ljust(_DROPPED_BYTES))
+        file.write(manifest.encode({"rollouts": scrub(rollouts_by_reason)}).ljust(_DROPPED_BYTES))
 
 
-def _claim_directory(trace: Path) -> tuple[int, Path]:
+def _claim_directory(trace: Path, number: int) -> tuple[int, Path]:
     """mkdir is atomic, on network file systems too, so no two writers get one number."""
-    number = 0
     while True:
         with suppress(FileExistsError):
             path = trace / schema.writer_name(number)
-            path.mkdir(mode=0o700)
+            make_folder(path)
             return number, path
         number += 1

@@ -24,7 +24,7 @@ def run(
 
     Example: rolltape report baseline candidate -o report.html
     """
-    from rolltape.traces.exporters import new_file
+    from rolltape.traces.output import new_file
     from rolltape.tui.report import render_report
     from rolltape.tui.session import Session
     from rolltape.tui.vocabulary import named_vocabulary

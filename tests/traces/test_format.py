@@ -16,6 +16,7 @@ from rolltape.traces.errors import DamagedTraceError, RolltapeError
 from rolltape.traces.frames import ArrowFile, FrameFile
 from rolltape.traces.identity import weights_digest
 from rolltape.traces.journal import Steps
+from rolltape.traces.manifest import create_trace
 from rolltape.traces.output import new_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch, to_batch
@@ -193,7 +194,8 @@ def emptied(trace):
     [
         (shutil.rmtree, "there is no trace"),
         (emptied, "is not a trace"),
-        (lambda trace: shutil.rmtree(trace / schema.writer_name(0)), "is empty"),
+        (lambda trace: shutil.rmtree(trace / schema.writer_name(0)), "writer-0000 is missing"),
+        (lambda trace: (emptied(trace), create_trace(trace)), "is empty"),
         (lambda trace: segment(trace).unlink(), "rollouts-000001.arrows.zst is missing"),
         (lambda trace: (trace / schema.MANIFEST_FILE).unlink(), "manifest.json is missing"),
         (lambda trace: (trace / schema.writer_name(0)).rename(trace / schema.writer_name(1)), "writer-0000 is missing"),

@@ -10,7 +10,10 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.format import Format, Imported
 from rolltape.traces.importers.record import Record
 from rolltape.traces.importers.sink import Sink
+from rolltape.traces.secrets import scrub_name
 from rolltape.traces.trainer import TRAINER
+
+_LABELS = ("id", "request_id", "group", "cache_salt", "unreplayable", "finish_reason")
 
 
 class Destination:
@@ -25,6 +28,9 @@ class Destination:
 
     def add(self, found: Imported, record: Record, source: Format) -> None:
         rollout = found.rollout
+        for label in _LABELS:
+            if text := getattr(rollout, label):
+                setattr(rollout, label, scrub_name(text))
         rollout.id = self._unique(rollout.id or str(len(self.places) + 1), record, source)
         rollout.sampling = self._sampling | rollout.sampling
         if not self._sampling.items() <= rollout.sampling.items():
@@ -37,6 +43,7 @@ class Destination:
         self.sink.add(rollout, self._engines[1], found.writer)
         if found.trainer:
             found.trainer.id, found.trainer.sampling = rollout.id, rollout.sampling
+            found.trainer.group = found.trainer.group and scrub_name(found.trainer.group)
             self._trainer_sink.add(found.trainer, self._engines[2])
         if "temperature" not in rollout.sampling:
             self._remarks["have no temperature, which replay and diagnose need: pass --temperature"] += 1
