@@ -10,7 +10,7 @@ from rolltape.diagnosis.witness import Witness
 from rolltape.replayer.arguments import carry_over, without_model
 from rolltape.replayer.checkpoints import locate
 from rolltape.replayer.reference.client import Reference
-from rolltape.replayer.reference.settings import ModelSettings, known_settings
+from rolltape.replayer.reference.settings import ModelSettings, model_settings
 from rolltape.traces.errors import RolltapeError
 
 
@@ -51,7 +51,7 @@ class ThirdOpinion:
             raise RolltapeError("the traces do not say which it is. Name it with --model.")
         carried = carry_over(engine)[0]
         carried = carried if name == engine.model else without_model(carried, engine.model)
-        return replace(known_settings(locate(name) or name, carried), dtype="auto", head_dtype=None, tokenizer=None)
+        return replace(model_settings(locate(name) or name, carried, {}), head_dtype=None, tokenizer=None)
 
 
 def _declaring(case: Case, temperature: float) -> Case:

@@ -57,6 +57,8 @@ def _can_share(model: Any, longest: int) -> bool:
     rope = str(getattr(config, "rope_parameters", None))
     return (
         getattr(model, "_supports_attention_backend", False)
+        # Flash attention reads no mask between pairs of tokens.
+        and config._attn_implementation in ("sdpa", "eager")
         and not getattr(model, "_is_stateful", False)
         and layers <= {"full_attention", "sliding_attention", "chunked_attention"}
         and all(not limit or limit >= longest for limit in reach)

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from rolltape.replayer.reference.forward import Span, logits_of
-from rolltape.replayer.reference.model import DEVICE, load_config, load_model, to_device, unscorable
+from rolltape.replayer.reference.model import DEVICE, auto_class, load_config, load_model, to_device, unscorable
 from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.replayer.reference.sketch import BIN_WIDTH, BINS, EXACT
 from rolltape.traces.errors import RolltapeError
@@ -56,7 +56,7 @@ def _best_dtype(settings: ModelSettings) -> str:
     """float32, the better judge of other engines' rounding, if it fits."""
     config = load_config(settings)
     with torch.device("meta"):
-        parameters = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        parameters = auto_class(config).from_config(config, trust_remote_code=False).num_parameters()
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
         free = sum(torch.cuda.mem_get_info(device)[0] for device in range(torch.cuda.device_count()))

@@ -1,15 +1,19 @@
 """Replays a job on the reference, one checkpoint at a time. Runs inside the reference's environment."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 
 from rolltape.recorder.plain import dotted, plain
 from rolltape.replayer import identity
 from rolltape.replayer.checkpoints import is_adapter
+from rolltape.replayer.gpus import find_gpus
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.reference.forward import PASS
 from rolltape.replayer.reference.model import (
@@ -26,6 +30,7 @@ from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.replayer.reference.sketch import NEUTRAL, temperature_of
 from rolltape.replayer.results import Results
 from rolltape.traces.engine import Engine
+from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
 
@@ -33,13 +38,14 @@ _BATCH_PASSES = 4
 
 
 def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
+    _check_device()
     tokenizer = vocabulary_digest(settings)
     identity.check_tokenizer(job, settings.tokenizer or settings.model, tokenizer)
     with ExitStack() as stack:
         results = None
         for checkpoint, by_version in _plan(job, reporter).items():
             model = load_model(replace(settings, checkpoint=checkpoint))
-            _check_weights(job, model, checkpoint or settings.model, list(by_version))
+            _check_weights(job, model, settings, checkpoint or settings.model, list(by_version))
             ids = [name for names in by_version.values() for name in names]
             part = _Part(replace(job, ids=ids), model, checkpoint, reporter)
             if results is None:
@@ -49,6 +55,17 @@ def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
             part.run(results)
             # Freed before the next checkpoint is loaded.
             del model, part
+
+
+def _check_device() -> None:
+    """Under a driver that is too old for it, torch sees no GPU. The CPU would be slow, and use another dtype."""
+    if DEVICE == "cpu" and (gpus := find_gpus()):
+        why = gpus.obstacle(Version(torch.version.cuda)) if torch.version.cuda else "is built without CUDA"
+        raise RolltapeError(
+            f"the reference cannot use the {gpus}: its torch {why or 'finds no device'}. Remove that environment "
+            f"with `rolltape engines --remove {Path(sys.prefix).name}`, and the next replay builds one for this "
+            "driver. To run on the CPU, set CUDA_VISIBLE_DEVICES=-1."
+        )
 
 
 def _plan(job: Job, reporter: Reporter) -> dict[str | None, dict[int, list[str]]]:
@@ -64,9 +81,10 @@ def _plan(job: Job, reporter: Reporter) -> dict[str | None, dict[int, list[str]]
     return dict(sorted(plan.items(), key=lambda item: min(item[1])))
 
 
-def _check_weights(job: Job, model: Any, name: str, versions: list[int]) -> None:
-    # Wider weights can be rounded as a float16 engine held them, but not the other way round.
-    in_float16 = "float16" in (job.recorded.dtype, dtype_name(model.dtype))
+def _check_weights(job: Job, model: Any, settings: ModelSettings, name: str, versions: list[int]) -> None:
+    # A checkpoint's own values can be rounded as a float16 engine held them, but not the other way round.
+    is_rounded = model.dtype == torch.float16 and settings.dtype != "auto"
+    in_float16 = is_rounded or job.recorded.dtype == "float16"
     digests = model_digests(model, in_float16)
     for version in versions:
         identity.check_weights(job, version, name, in_float16, *digests)
@@ -83,6 +101,7 @@ def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Eng
         "head_dtype": dtype_name(model.get_output_embeddings().weight.dtype),
         "hf_config": model.config.to_dict(),
     }
+    worker = {"attention_backend": model.config.get_text_config()._attn_implementation}
     embedding, parts = model_digests(model)
     return Engine(
         name="transformers",
@@ -96,7 +115,7 @@ def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Eng
         part_digests=parts,
         packages={"torch": str(torch.__version__), "transformers": transformers.__version__},
         arguments=scrub(arguments),
-        config=scrub(dotted(plain({"model_config": model_config}))),
+        config=scrub(dotted(plain({"model_config": model_config, "worker": worker}))),
     )
 
 

@@ -7,14 +7,21 @@ from typing import Any
 from rolltape.replayer.job import Job, Reporter
 from rolltape.traces.errors import RolltapeError
 
-SETTINGS = ["dtype", "head_dtype", "hf_overrides", "revision", "tokenizer", "trust_remote_code"]
-# vLLM arguments that only size or schedule the engine, so that nothing is lost without them.
-_CAPACITY = re.compile(r"enforce_eager|max_.*|gpu_memory_utilization|swap_space|seed|block_size|.*_parallel_size")
+SETTINGS = ["attn_implementation", "dtype", "head_dtype", "hf_overrides", "revision", "tokenizer", "trust_remote_code"]
+# Never taken from a trace. The dtype is the reference's own choice, and the other two can name code to download.
+_USERS_OWN = {"dtype", "attn_implementation", "trust_remote_code"}
+# Before hf_overrides, vLLM took these as arguments of their own.
+_OLD_OVERRIDES = ["rope_scaling", "rope_theta"]
+# vLLM arguments that change what the model computes. The others choose kernels, schedule work or shape the replies.
+_CHANGES_THE_MODEL = re.compile(
+    r"quantization(_config)?|(kv_cache|mamba_\w*cache|lora|override_attention)_dtype|calculate_kv_scales"
+    r"|disable_sliding_window|long_lora_scaling_factors|masked_token_ids|hf_config_path|model_weights"
+)
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The names are vLLM's, so that one `--set` means the same on every engine."""
+    """The names are vLLM's where it has one, so that one `--set` means the same on every engine."""
 
     model: str
     revision: str | None = None
@@ -23,6 +30,7 @@ class ModelSettings:
     head_dtype: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
+    attn_implementation: str | None = None  # None: transformers' default for the architecture
     # Other weights for the same model: a full checkpoint, or a LoRA adapter.
     checkpoint: str | None = None
 
@@ -34,15 +42,19 @@ def settings_of(job: Job, reporter: Reporter) -> ModelSettings:
         raise RolltapeError(f"transformers has no setting {', '.join(unknown)}. It takes {', '.join(SETTINGS)}.")
     if not isinstance(job.settings.get("hf_overrides", {}), dict):
         raise RolltapeError('hf_overrides must be a JSON object, such as {"rope_theta": 10000}.')
-    if lacking := sorted(name for name in job.carried if name not in SETTINGS and not _CAPACITY.fullmatch(name)):
+    if not isinstance(job.settings.get("attn_implementation") or "", str):
+        raise RolltapeError("attn_implementation must be a name, such as sdpa or eager.")
+    changed = [name for name, value in job.carried.items() if value not in (None, False, "auto")]
+    if lacking := sorted(filter(_CHANGES_THE_MODEL.fullmatch, changed)):
         reporter.not_reproduced(f"the engine arguments that transformers does not take ({', '.join(lacking)})")
-    return known_settings(job.model, job.carried | {"trust_remote_code": False} | job.settings)
+    return model_settings(job.model, job.carried, job.settings)
 
 
-def known_settings(model: str, arguments: dict[str, Any]) -> ModelSettings:
-    """From vLLM arguments, of which those from a trace have been through `carry_over`."""
+def model_settings(model: str, carried: dict[str, Any], given: dict[str, Any]) -> ModelSettings:
+    """From a trace's arguments, which have been through `carry_over`, and the user's own settings, which win."""
+    arguments = {name: value for name, value in carried.items() if name not in _USERS_OWN} | given
     values = {name: value for name, value in arguments.items() if name in SETTINGS and value is not None}
-    overrides = dict(values.pop("hf_overrides", {}))
+    overrides = {name: carried[name] for name in _OLD_OVERRIDES if carried.get(name)} | values.pop("hf_overrides", {})
     if "head_dtype" in overrides:
         values.setdefault("head_dtype", overrides.pop("head_dtype"))
     return ModelSettings(model, hf_overrides=overrides, **values)

@@ -51,7 +51,7 @@ def test_settings(tmp_path):
         return settings_of(Job("reference", "source", [], "output", "model", **fields), Reporter(tmp_path / "report"))
 
     settings = resolved(carried={"dtype": "float16", "hf_overrides": {"head_dtype": "float32"}, "quantization": "fp8"})
-    assert (settings.dtype, settings.head_dtype, settings.hf_overrides) == ("float16", "float32", {})
+    assert (settings.dtype, settings.head_dtype, settings.hf_overrides) == ("auto", "float32", {})
     assert "quantization" in (tmp_path / "report").read_text()
     assert not resolved(carried={"trust_remote_code": True}).trust_remote_code
     assert resolved(settings={"trust_remote_code": True}).trust_remote_code
