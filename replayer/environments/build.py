@@ -8,9 +8,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from rolltape.replayer.environments import installer, libraries
+from rolltape.replayer.environments import cuda, installer, libraries
 from rolltape.replayer.environments.overlay import NEEDED
 from rolltape.replayer.environments.spec import Package
 from rolltape.traces.errors import RolltapeError
@@ -39,24 +40,40 @@ def build(package: Package, directory: Path, lock: int, say: Callable[[str], Non
 
     installer.uv("venv", "--python", installer.PYTHON, directory, doing=f"create {directory}", lock=lock)
     if package.name == "transformers":
-        install(str(package), "torch", "accelerate", "peft", *_OURS)
+        install(str(package), cuda.torch_for_reference(), "accelerate", "peft", *_OURS)
         return
+    options = cutoff(package, say)
+    if not package.is_cpu_build:
+        resolution = cuda.resolve_engine(package, options)
+        cuda.check_engine(package, resolution.versions, say)
+        options = resolution.options
     install("--no-deps", "--only-binary", ":all:", str(package))
     [site_packages] = directory.glob("lib/python*/site-packages")
     [engine] = distributions(path=[str(site_packages)])
     say(f"Installing the dependencies of {package.key}.")
-    install(*cutoff(package), *requirements(engine, package.is_cpu_build), "setuptools", *_OURS)
+    needed = [*requirements(engine, package.is_cpu_build), "setuptools", *_OURS]
+    install(*installer.resolve(needed, options).options, *needed)
     if package.is_cpu_build:
         _answer_as_vllm(engine, site_packages)
         command = [sys.executable, "-P", "-m", libraries.__name__, str(directory / libraries.FOLDER)]
         installer.run(command, "install libstdc++ and tcmalloc from conda-forge", lock)
 
 
-def cutoff(package: Package) -> list[str]:
+def check_built(package: Package, directory: Path, say: Callable[[str], None]) -> None:
+    """A cache outlives a driver, and may be shared between machines. The reference checks its own torch."""
+    if package.name == "vllm" and not package.is_cpu_build:
+        # The folders' names say enough, and reading 200 packages' metadata takes a while.
+        described = (folder.stem.rpartition("-") for folder in directory.glob("lib/python*/site-packages/*.dist-info"))
+        cuda.check_engine(package, {canonicalize_name(name): Version(version) for name, _, version in described}, say)
+
+
+def cutoff(package: Package, say: Callable[[str], None]) -> list[str]:
     """Dated by the official release: a CPU build may have been made months after it."""
     if package.version is None or package.version.is_devrelease:
         return []
     release = installer.newest_release(f"vllm=={package.version.base_version}")
+    if release and not release.uploaded:
+        say(f"warning: the package index gives no upload dates, so {package.key} gets today's dependencies.")
     return ["--exclude-newer", (release.uploaded + _WEEK).isoformat()] if release and release.uploaded else []
 
 

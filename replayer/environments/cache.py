@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rolltape.analysis.cache import cache_root
-from rolltape.replayer.environments.build import build, resolve
+from rolltape.replayer.environments.build import build, check_built, resolve
 from rolltape.replayer.environments.spec import Package, parse
 from rolltape.replayer.locks import locked
 from rolltape.traces.errors import RolltapeError
@@ -40,6 +40,7 @@ def find(package: Package) -> Path | None:
 
 def obtain(package: Package, say: Callable[[str], None]) -> Path:
     if directory := find(package):
+        check_built(package, directory, say)
         return directory
     package = resolve(package)
     directory = _root() / package.key

@@ -1,19 +1,37 @@
 """Runs uv, which follows the user's own index settings."""
 
+import os
+import re
 import subprocess
 import sys
-import tempfile
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 from uv import find_uv_bin
 
+from rolltape.replayer.environments.mirror import mirror_variables
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.secrets import scrub
 
 # Every vLLM since 0.8.5 has wheels for Python 3.11 and 3.12; the older ones have none for later Pythons.
 PYTHON = sys.executable if sys.version_info < (3, 13) else "3.12"
+_COMPILE = ["pip", "compile", "-", "--python", PYTHON]
+_PIN = re.compile(r"^([\w.-]+)==(\S+)", re.M)
+_UNDATED = re.compile(r"^warning: `?(\S+?)-\d\S* is missing an upload date", re.M)
+# What uv says of an index that it could not ask, and the remedy. It reports the first two as a missing package too.
+_UNASKED = {
+    r"network\s+(was|is)\s+disabled": "uv is offline. Unset UV_OFFLINE, or take `offline` out of uv.toml.",
+    r"401\s+Unauthorized|403\s+Forbidden": "A package index refuses access. Put its login in ~/.netrc or in its URL.",
+    r"error\s+sending\s+request": "A package index cannot be reached. Check the network, or set UV_DEFAULT_INDEX.",
+}
+
+
+class NoSolution(RolltapeError):
+    """The index answered, and has no releases that meet the requirements."""
 
 
 @dataclass(frozen=True)
@@ -22,35 +40,69 @@ class Release:
     uploaded: datetime | None  # None where the index does not say
 
 
+@dataclass(frozen=True)
+class Resolution:
+    versions: dict[str, Version]
+    options: list[str]  # with which uv installs them
+
+
 def run(command: list[str], doing: str, lock: int | None = None, text: str = "") -> str:
-    # Away from the working directory, whose own project settings would steer uv.
-    done = subprocess.run(
-        command,
-        input=text,
-        capture_output=True,
-        text=True,
-        cwd=tempfile.gettempdir(),
-        pass_fds=() if lock is None else (lock,),
-        check=False,
-    )
-    if done.returncode:
-        raise RolltapeError(f"cannot {doing}:\n" + "\n".join(done.stderr.strip().splitlines()[-8:]))
-    return done.stdout
+    return _output(_run(command, lock, text), doing)
 
 
 def uv(*arguments: object, doing: str, lock: int | None = None, text: str = "") -> str:
     return run([find_uv_bin(), "--quiet", *map(str, arguments)], doing, lock, text)
 
 
+def _run(command: list[str], lock: int | None, text: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command,
+        input=text,
+        capture_output=True,
+        text=True,
+        # uv obeys a uv.toml in its working directory or above it. Only the administrator can leave one here.
+        cwd="/",
+        env=mirror_variables() | dict(os.environ) | {"NO_COLOR": "1"},
+        pass_fds=() if lock is None else (lock,),
+        check=False,
+    )
+
+
+def _output(done: subprocess.CompletedProcess[str], doing: str) -> str:
+    if not done.returncode:
+        return done.stdout
+    lines = [line for line in done.stderr.strip().splitlines() if not _UNDATED.match(line)]
+    message = scrub("\n".join([f"cannot {doing}:", *lines[-8:]]))
+    for symptom, remedy in _UNASKED.items():
+        if re.search(symptom, done.stderr):
+            raise RolltapeError(f"{message}\n{remedy}")
+    raise (NoSolution if "No solution found" in done.stderr else RolltapeError)(message)
+
+
+def resolve(requirements: Sequence[str], options: Sequence[str] = ()) -> Resolution:
+    """What installing would bring, found from the packages' metadata.
+
+    Under --exclude-newer uv drops every file that has no upload date, so the packages of such an index are exempted.
+    """
+    options = list(options)
+    while True:
+        # Not as pylock.toml, for which uv downloads every file that the index gives no hash of.
+        done = _run([find_uv_bin(), *_COMPILE, *options], None, "\n".join(requirements))
+        undated = {f"--exclude-newer-package={canonicalize_name(name)}=false" for name in _UNDATED.findall(done.stderr)}
+        if undated.issubset(options):
+            break
+        options += sorted(undated.difference(options))
+    pins = _PIN.findall(_output(done, "find packages that go together"))
+    return Resolution({name: Version(version) for name, version in pins}, options)
+
+
 def newest_release(requirement: str) -> Release | None:
     """The newest release that matches and has a wheel for this machine."""
-    options = ["--no-deps", "--only-binary", ":all:", "--format", "pylock.toml", "--python", PYTHON]
+    options = ["--no-deps", "--only-binary", ":all:", "--format", "pylock.toml"]
     try:
-        found = uv("pip", "compile", "-", *options, doing=f"look up {requirement}", text=requirement)
-    except RolltapeError as error:
-        if "No solution found" in str(error):
-            return None
-        raise
+        found = uv(*_COMPILE, *options, doing=f"look up {requirement}", text=requirement)
+    except NoSolution:
+        return None
     [package] = tomllib.loads(found)["packages"]
     return Release(Version(package["version"]), package["wheels"][0].get("upload-time"))
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from packaging.version import Version
@@ -12,6 +13,7 @@ from rolltape.replayer.environments import cache, download_notice, prepare
 from rolltape.replayer.environments.installer import newest_build, releases_between
 from rolltape.replayer.environments.spec import Server, parse
 from rolltape.traces.errors import RolltapeError
+from tests.replay.package_index import write_wheel
 from tests.support import cli, cli_json
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -27,16 +29,7 @@ def wheel(tmp_path, monkeypatch):
     (folder / "uv.toml").write_text(f"no-index = true\nfind-links = ['{folder}']\nno-cache = true\n")
     monkeypatch.setenv("UV_CONFIG_FILE", str(folder / "uv.toml"))
 
-    def make(name, version, *requires):
-        path, described = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
-        with zipfile.ZipFile(path, "w") as archive:
-            archive.writestr(f"{name}/__init__.py", "")
-            lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {other}" for other in requires)]
-            archive.writestr(f"{described}/METADATA", "\n".join(["Metadata-Version: 2.1", *lines]))
-            archive.writestr(f"{described}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-            archive.writestr(f"{described}/RECORD", "")
-        return path
-
+    make = partial(write_wheel, folder)
     for name in ("pyarrow", "zstandard", "setuptools"):
         make(name, "99")
     return make
