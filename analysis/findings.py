@@ -36,11 +36,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def findings_of(sightings: dict[str, Sighting], expected: set[str]) -> list[Finding]:
-    """`expected` are the one-sided codes that a replay of a subset accounts for."""
+    """`expected` are the one-sided codes that a replay of a subset, or a trainer's log, accounts for."""
     findings = []
     for code, (diverges, template) in _KINDS.items():
         if seen := sightings.get(code):
             message = template.format(rollouts=counted(seen.rollouts, "rollout"), tokens=counted(seen.tokens, "token"))
-            message += " The replay was of a subset." if code in expected else ""
+            message += " The other side is meant to hold only a subset." if code in expected else ""
             findings.append(Finding(code, diverges, seen.rollouts, seen.tokens, message, seen.rollout, seen.position))
     return findings

@@ -14,6 +14,7 @@ import pyarrow.dataset as ds
 from rolltape.analysis.cache import private_folder
 from rolltape.analysis.listing import Listing
 from rolltape.analysis.settings import settings_of
+from rolltape.analysis.sql_writes import check_writes
 from rolltape.analysis.token_rows import TOKENS, token_batches
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
@@ -68,8 +69,8 @@ def _filtered(batch: pa.RecordBatch, condition: ds.Expression) -> pa.RecordBatch
     return merged(kept.to_batches() or [batch[:0]])
 
 
-def connect(listing: Listing) -> duckdb.DuckDBPyConnection:
-    """A connection of its own, for one thread."""
+def connect(listing: Listing, reach_files: bool = False) -> duckdb.DuckDBPyConnection:
+    """A connection of its own, for one thread. Without `reach_files`, it reaches the four views and nothing else."""
     # Left to itself, DuckDB would put what does not fit in memory in the working directory, for all to read.
     scratch = str(private_folder() / f"sql-{uuid.uuid4().hex}")
     connection = duckdb.connect(
@@ -79,12 +80,15 @@ def connect(listing: Listing) -> duckdb.DuckDBPyConnection:
     connection.register("tokens", _Tokens(listing))
     connection.register("events", _events(listing))
     connection.register("settings", settings_of(listing))
+    if not reach_files:
+        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
     return connection
 
 
-def stream(listing: Listing, sql: str) -> Iterator[pa.RecordBatch]:
+def stream(listing: Listing, sql: str, force: bool = False) -> Iterator[pa.RecordBatch]:
     """The result in batches: at least one, which may be empty."""
-    with connect(listing) as connection:
+    check_writes(sql, force, "pass --force")
+    with connect(listing, reach_files=True) as connection:
         try:
             result = connection.sql(sql)
             reader = pa.RecordBatchReader.from_stream(pa.table({}) if result is None else result)

@@ -59,6 +59,9 @@ def _matching(trace: Trace, condition: str) -> set[str]:
     from rolltape.analysis.views import connect
 
     try:
-        return {name for (name,) in connect(list_trace(trace)).table("rollouts").filter(condition)["id"].fetchall()}
+        with connect(list_trace(trace)) as connection:
+            return {name for (name,) in connection.table("rollouts").filter(condition)["id"].fetchall()}
+    except duckdb.PermissionException:
+        raise RolltapeError("--where reaches the trace alone, and no other file. Put the values in it.") from None
     except duckdb.Error as error:
         raise RolltapeError(f"--where takes a SQL condition on the view `rollouts`: {error}") from None

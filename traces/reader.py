@@ -22,6 +22,8 @@ from rolltape.traces.errors import DamagedTraceError, RolltapeError
 from rolltape.traces.journal_file import JOURNAL_FILES, read_journal
 from rolltape.traces.mounts import again_if_stale
 from rolltape.traces.rollout import Rollout, from_batch, inconsistency
+from rolltape.traces.text import printable
+from rolltape.traces.trainer import TRAINER
 
 # A manifest may claim any number of writers.
 _MOST_MISSING_NAMED = 16
@@ -115,15 +117,28 @@ class Trace:
         return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
 
     def warnings(self) -> list[str]:
-        """What a user must be told about this trace beside any result."""
-        found = [] if self.finished else ["is unfinished (still being written, or interrupted); using what is there"]
-        found += [f"lacks {count:,} rollouts that were dropped: {why}" for why, count in self.dropped.items()]
-        skipped = self.replay.get("skipped", {})
-        found += [f"lacks {count:,} rollouts that were not replayed: {why}" for why, count in skipped.items()]
-        inexact = self.replay.get("not_reproduced", {})
-        found += [f"has {count:,} rollouts replayed without {what}" for what, count in inexact.items()]
-        found += [f"was salvaged: {problem}" for problem in sorted(self.damage)]
-        return [f"{self.location} {warning}." for warning in found]
+        """What a user must be told about this trace beside any result, and what to do about it. One line each."""
+        found = [] if self.finished else [self._why_unfinished()]
+        redo = "log them again" if self.replay.get("mode") == TRAINER else "record or import them again"
+        for why, count in self.dropped.items():
+            found.append(f"lacks {count:,} rollouts that were dropped: {why}. If you need them, fix that and {redo}")
+        for why, count in self.replay.get("skipped", {}).items():
+            found.append(f"lacks {count:,} rollouts that were not replayed: {why}. Take no verdict as covering them")
+        for what, count in self.replay.get("not_reproduced", {}).items():
+            found.append(f"has {count:,} rollouts replayed without {what}. If they diverge, rule that out first")
+        if self.damage:
+            first, *others = sorted(self.damage)
+            more = f" ({len(others):,} more in `rolltape info --salvage --json`)" if others else ""
+            found.append(f"was salvaged: {first}{more}. To use all of it, copy it again from an intact original")
+        return [printable(f"{self.location} {warning}.") for warning in found]
+
+    def _why_unfinished(self) -> str:
+        if not self.replay.get("complete", True):
+            return "is an unfinished replay, so only a part is used. If it has stopped, repeat its command to resume it"
+        return (
+            "is unfinished: its job is still running or was killed, or this copy is incomplete. "
+            "What is stored so far is used; for the rest, wait for the job or finish the copy"
+        )
 
     def read(self, chunk: Chunk) -> pa.RecordBatch:
         return self.read_together([chunk])[0]

@@ -33,6 +33,14 @@ def summarize(trace: Trace) -> dict[str, Any]:
         "dropped": trace.dropped,
         "damage": sorted(trace.damage),
         "replay": trace.replay or None,
+        "recording": _sentences(*(source.engine.config.get("recorder.effects") for source in trace.sources)),
+        "replayed_with": _sentences(trace.replay.get("conditions")),
         "engines": [asdict(source.engine) for source in trace.sources],
         "events": sorted(events, key=lambda event: event["time"]),
     }
+
+
+def _sentences(*lists: object) -> list[str]:
+    """Each once. They only describe, so whatever is not text in a list is passed over."""
+    found = (item for items in lists if isinstance(items, list) for item in items)
+    return list(dict.fromkeys(item for item in found if isinstance(item, str) and item))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from rolltape.analysis.settings import INCIDENTAL
 from rolltape.traces.errors import RolltapeError
 from rolltape.tui.lane import Job
 from rolltape.tui.session import Session
@@ -12,21 +13,27 @@ from rolltape.tui.session import Session
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
-# `differs` is NULL where only one side states the setting.
-SETTINGS = """
-SELECT if(differs, '≠', '') AS mark, name, baseline, candidate, differs, if(differs, '', 'muted') AS role
-FROM settings ORDER BY differs IS NOT TRUE, differs IS NULL, contains(name, '.'), name
+# `differs` is NULL where only one side states the setting. What differs between any two runs is no suspect.
+SETTINGS = f"""
+SELECT if(suspect, '≠', '') AS mark, name, baseline, candidate, suspect, if(suspect, '', 'muted') AS role
+FROM (SELECT *, differs AND NOT regexp_matches(name, '{INCIDENTAL}') AS suspect FROM settings)
+ORDER BY suspect IS NOT TRUE, differs IS NULL, contains(name, '.'), name
 """
 
 
-def fetch(session: Session, query: str, job: Job | None = None, most: int | None = None) -> pa.Table:
+def fetch(
+    session: Session, query: str, job: Job | None = None, most: int | None = None, reach_files: bool = False
+) -> pa.Table:
     # Not at the top: the first screen is drawn without waiting for DuckDB to load.
     import duckdb
 
+    from rolltape.analysis.sql_writes import check_writes
     from rolltape.analysis.views import connect
 
     job = job or Job()
-    with connect(session.listing) as connection:
+    if reach_files:
+        check_writes(query, False, "run it with rolltape sql --force")
+    with connect(session.listing, reach_files) as connection:
         job.interrupt = connection.interrupt
         try:
             result = connection.sql(query)

@@ -22,7 +22,7 @@ def render_report(session: Session, rollouts: int) -> str:
     assert comparison
     summary = comparison.summary
     body = [
-        *_head(session, summary),
+        *_head(session, summary, quotes_text(session, rollouts)),
         *_section("Causes", _causes(session.diagnose())),
         *_section("Findings", [tag("p", text) for text in digest.findings(summary)]),
         *_section("Metrics", [tag("div", *map(_metric, digest.metrics(summary)), class_="metrics")]),
@@ -34,17 +34,21 @@ def render_report(session: Session, rollouts: int) -> str:
     return template.substitute(verdict=summary.verdict, palette=stylesheet(), body="\n".join(body))
 
 
+def quotes_text(session: Session, rollouts: int) -> bool:
+    return bool(rollouts and session.comparison and session.comparison.verdict != "identical")
+
+
 def _section(title: str, content: list[Html]) -> list[Html]:
     return [tag("h2", title), *content] if content else []
 
 
-def _head(session: Session, summary: Summary) -> list[Html]:
+def _head(session: Session, summary: Summary, with_text: bool) -> list[Html]:
     words, role = digest.verdict_mark(summary.verdict)
     sides = [[side, trace.engine.title, digest.engine_facts(trace.engine)] for side, trace in session.traces.items()]
     return [
         tag("h1", tag("span", words, class_=f"badge {role}"), " ", digest.headline(summary)),
         table(sides, class_="engines"),
-        *[tag("p", warning, class_="lower") for warning in session.warnings()],
+        *[tag("p", warning, class_="lower") for warning in session.warnings(with_text)],
     ]
 
 
@@ -66,7 +70,7 @@ def _metric(metric: digest.Metric) -> Html:
 
 
 def _worst(session: Session, comparison: Comparison, most: int) -> list[Html]:
-    if not most or comparison.verdict == "identical":
+    if not quotes_text(session, most):
         return []
     rows = pc.array_sort_indices(comparison.rollouts["severity"], order="descending")[:most]
     scenes = [session.scene(rollout) for rollout in comparison.rollouts["id"].take(rows).to_pylist()]
@@ -81,7 +85,7 @@ def _rollout(scene: Scene, unfolded: bool) -> Html:
 
 
 def _settings(session: Session) -> list[Html]:
-    settings = fetch(session, SETTINGS).filter(pc.field("differs")).to_pylist()
+    settings = fetch(session, SETTINGS).filter(pc.field("suspect")).to_pylist()
     rows = [[row["name"], row["baseline"] or "–", row["candidate"] or "–"] for row in settings]
     title = tag("summary", f"{len(rows):,} different", tag("small", "A difference is a suspect, never a proof."))
     return [tag("details", title, table(rows, ["setting", "baseline", "candidate"], class_="settings"))] if rows else []

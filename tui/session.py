@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import pyarrow.compute as pc
+
 from rolltape.analysis.comparison import Comparison, compare_or_list
 from rolltape.analysis.listing import Listing, list_trace
 from rolltape.analysis.scanning import Progress
@@ -51,15 +53,21 @@ class Session:
     def live(self) -> bool:
         return not self.comparison and self.listing.baseline.may_grow
 
-    def warnings(self) -> list[str]:
+    def warnings(self, with_text: bool = True) -> list[str]:
+        """A missing tokenizer matters only where text is shown."""
         found = [warning for trace in self.traces.values() for warning in trace.warnings()]
-        return found + ([self.vocabulary.hint] if self.vocabulary.hint else [])
+        return list(dict.fromkeys(found)) + ([self.vocabulary.hint] if self.vocabulary.hint and with_text else [])
 
     def first_rollout(self) -> str | None:
         """The worst of a comparison, or the first of one trace."""
         if self.comparison and (worst := self.comparison.summary.worst):
             return str(worst["rollout"])
-        return self.listing.rollouts["id"][0].as_py() if len(self.listing.rollouts) else None
+        rollouts = self.listing.rollouts
+        if not len(rollouts):
+            return None
+        # At parity no rollout is named the worst, and the list still begins with the most severe.
+        row = max(pc.index(rollouts["severity"], pc.max(rollouts["severity"])).as_py(), 0) if self.comparison else 0
+        return str(rollouts["id"][row].as_py())
 
     def scene(self, rollout: str) -> Scene:
         scene = self.kept.pop(rollout, None) or Scene(

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,9 +25,24 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
 Salvage = Annotated[bool, typer.Option("--salvage", help="Read what is intact in a damaged trace.")]
 
+already_warned: set[str] = set()
+
 
 def say(message: str) -> None:
     print(printable_lines(message), file=sys.stderr)
+
+
+def complain(kind: str, message: object) -> None:
+    """Later lines are indented, so that a line break in a name from a trace cannot pass for other output."""
+    say(f"{kind}: {message}".replace("\n", "\n  "))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    """Each once, though a command may open one trace twice."""
+    for warning in warnings:
+        if warning not in already_warned:
+            already_warned.add(warning)
+            complain("warning", warning)
 
 
 def show(text: str) -> None:
@@ -58,8 +73,7 @@ def reading(location: str, salvage: bool = False) -> Iterator["Trace"]:
             raise RolltapeError(f"{location} is empty: it holds no rollouts. Record or import some first.")
         yield trace
     finally:
-        for warning in trace.warnings():
-            say(f"warning: {warning}")
+        warn(trace.warnings())
 
 
 def reading_if_given(location: str | None, salvage: bool) -> AbstractContextManager["Trace | None"]:

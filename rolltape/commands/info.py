@@ -2,6 +2,8 @@ from collections import Counter
 from typing import Any
 
 from rolltape.commands.common import Json, Salvage, TracePath, reading, show, show_json
+from rolltape.traces.text import printable
+from rolltape.traces.trainer import TRAINER
 
 
 def run(trace: TracePath, json: Json = False, salvage: Salvage = False) -> None:
@@ -18,7 +20,7 @@ def run(trace: TracePath, json: Json = False, salvage: Salvage = False) -> None:
         return
     for label, text in _lines(summary):
         if text:
-            show(f"{label:<16}{text}")
+            show(f"{label:<16}{printable(text)}")
 
 
 def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
@@ -31,13 +33,21 @@ def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("tokens", f"{summary['tokens']:,} generated, {summary['prompt_tokens']:,} in prompts"),
         *[("engine", text + (f" ({count} writers)" if count > 1 else "")) for text, count in engines.items()],
         ("model", ", ".join(sorted({engine["model"] for engine in summary["engines"] if engine["model"]}))),
-        ("replay", f"{replay.get('mode')}, of {replay.get('source')}" if replay else ""),
+        *[("recording", sentence) for sentence in summary["recording"]],
+        _origin(replay),
+        *[("replayed with", sentence) for sentence in summary["replayed_with"]],
         ("weight versions", f"{versions[0]} to {versions[-1]}" if len(versions) > 1 else "".join(map(str, versions))),
         ("finish reasons", _counts(summary["finish_reasons"])),
         ("events", _counts(Counter(event["kind"] for event in summary["events"]))),
         ("unreplayable", _counts(summary["unreplayable"])),
         ("dropped", _counts(summary["dropped"])),
     ]
+
+
+def _origin(replay: dict[str, Any]) -> tuple[str, str]:
+    if replay.get("mode") == TRAINER:
+        return "trainer's log", f"of {replay.get('source')}"
+    return "replay", f"{replay.get('mode')}, of {replay.get('source')}" if replay else ""
 
 
 def _engine(engine: dict[str, Any]) -> str:

@@ -3,9 +3,20 @@ from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, Candidate, Force, Salvage, progress_bar, reading, reading_if_given, say
+from rolltape.commands.common import (
+    Baseline,
+    Candidate,
+    Force,
+    Salvage,
+    progress_bar,
+    reading,
+    reading_if_given,
+    say,
+    warn,
+)
 from rolltape.commands.diff import Control, Epsilon, Free
 from rolltape.commands.view import Tokenizer
+from rolltape.traces.errors import RolltapeError
 
 
 def run(
@@ -25,10 +36,12 @@ def run(
     Example: rolltape report baseline candidate -o report.html
     """
     from rolltape.traces.output import new_file
-    from rolltape.tui.report import render_report
+    from rolltape.tui.report import quotes_text, render_report
     from rolltape.tui.session import Session
     from rolltape.tui.vocabulary import named_vocabulary
 
+    if tokenizer and Path(tokenizer).resolve() == output.resolve():
+        raise RolltapeError(f"{output} is the tokenizer to read. Choose another path.")
     with (
         new_file(output, force) as draft,
         reading(baseline, salvage) as one,
@@ -39,6 +52,6 @@ def run(
         with progress_bar("comparing") as progress:
             session = Session.open(one, other, vocabulary, progress, control=trusted, epsilon=epsilon, free=free)
         draft.write_text(render_report(session, rollouts), encoding="utf-8")
-    if session.vocabulary.hint:
-        say(f"warning: {session.vocabulary.hint}")
-    say(f"Wrote {output}. It quotes the traces' text and settings: read it before you share it.")
+    with_text = quotes_text(session, rollouts)
+    warn(session.warnings(with_text))
+    say(f"Wrote {output}. It quotes the traces' {'text and ' * with_text}settings: read it before you share it.")

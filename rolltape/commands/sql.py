@@ -25,8 +25,11 @@ def run(
     control: Control = None,
     free: Free = False,
     salvage: Salvage = False,
+    force: Annotated[bool, typer.Option("--force", help="Let COPY or EXPORT replace files.")] = False,
 ) -> None:
     """Query a trace, or a pair, with DuckDB.
+
+    Like DuckDB's own shell, a query can read and write any file that you can.
 
     Example: rolltape sql baseline candidate -q 'FROM rollouts ORDER BY severity DESC LIMIT 5'
     """
@@ -41,6 +44,6 @@ def run(
     ):
         with progress_bar("reading") as progress:
             listing = compare_or_list(one, other, progress, control=trusted, free=free)
-        batches = views.stream(listing, query)
+        batches = views.stream(listing, query, force)
         for lines in json_lines(batches, strict_json) if json else table_lines(batches):
             print(lines)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Baseline, OptionalCandidate, Salvage, reading, reading_if_given
+from rolltape.commands.common import Baseline, OptionalCandidate, Salvage, already_warned, reading, reading_if_given
 from rolltape.commands.diff import Control, Epsilon, Free
 
 Tokenizer = Annotated[
@@ -47,4 +47,6 @@ def run(
         reading_if_given(candidate, salvage) as other,
         reading_if_given(control, salvage) as trusted,
     ):
+        on_the_overview = one.warnings() + (other.warnings() if other else [])
         browse(one, other, tokenizer, theme.value, control=trusted, epsilon=epsilon, free=free)
+        already_warned.update(on_the_overview)

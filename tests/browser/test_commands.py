@@ -68,6 +68,15 @@ def test_report_is_private_whole_and_never_overwrites(pair, vocabulary, folder, 
     assert file.read_text(encoding="utf-8") == written
 
 
+def test_a_report_never_replaces_its_input_and_asks_for_a_tokenizer_only_to_quote(pair, vocabulary, folder, tmp_path):
+    report = ["report", folder / "baseline", folder / "candidate", "--force", "-o"]
+    assert "a part of the trace" in cli(*report, folder / "baseline" / "manifest.json", code=2).stderr
+    tokenizer = folder / "tokenizer.json"
+    assert "is the tokenizer" in cli(*report, tokenizer, "--tokenizer", tokenizer, code=2).stderr
+    assert cli(*report, tmp_path / "report.html").stderr.count("--tokenizer") == 1
+    assert "warning" not in cli(*report, tmp_path / "report.html", "--rollouts", 0).stderr
+
+
 def test_a_control_trace_is_opened_as_diff_opens_it(pair, folder, tmp_path):
     control = shutil.copytree(folder / "candidate", tmp_path / "control")
     (control / "writer-0000" / "dropped.json").unlink()

@@ -8,7 +8,7 @@ from rolltape.traces.reader import Trace
 from rolltape.traces.writer import TraceWriter
 from rolltape.tui.app import Browser
 from rolltape.tui.session import Session
-from tests.browser.stage import ONSET, WORST, User, browsing, driven, encode, rollout, write
+from tests.browser.stage import ONSET, WORST, User, browsing, driven, encode, rollout, shifted, write
 
 
 @driven
@@ -55,6 +55,40 @@ async def test_rollouts_sort_and_filter(pair, vocabulary):
         await user.press("escape")
         await user.click("r4", times=2)
         assert user.place == ("r4", 12)
+
+
+@driven
+async def test_at_parity_the_list_opens_on_its_worst_rollout(tmp_path, vocabulary):
+    rollouts = [rollout(f"r{number}") for number in range(60)]
+    rounded = [shifted(each, {3: (-1) ** number * number * 1e-7}) for number, each in enumerate(rollouts)]
+    async with browsing(write(tmp_path / "a", rollouts), write(tmp_path / "b", rounded), vocabulary) as user:
+        await user.press("3", "2")
+        assert "parity" in user.screen
+        assert user.listed[0] != "r0" and user.app.query_one("#list").cursor == 0
+
+
+@driven
+async def test_what_differs_between_any_two_runs_is_no_suspect(tmp_path, vocabulary):
+    configs = [{"instance_id": n, "parallel_config.master_port": n, "z.caching": n} for n in range(2)]
+    traces = [write(tmp_path / str(n), [rollout("r")], config=config) for n, config in enumerate(configs)]
+    async with browsing(*traces, vocabulary) as user:
+        await user.press("4")
+        assert "1 different" in user.screen
+        assert user.screen.index("z.caching") < user.screen.index("instance_id")
+
+
+@driven
+async def test_only_the_console_reaches_files_and_it_replaces_none(pair, vocabulary, tmp_path):
+    (file := tmp_path / "ids.csv").write_text("id\nr4\n")
+    async with browsing(*pair, vocabulary, (250, 36)) as user:
+        await user.press("2", "w")
+        await user.submit(f"id IN (FROM '{file}')")
+        assert len(user.listed) == 6 and "Permission" in user.screen
+        await user.press("escape", "5")
+        await user.submit(f"COPY (SELECT 1) TO '{file}'")
+        assert "exists" in user.screen
+        await user.submit(f"FROM '{file}'")
+        assert "1 row" in user.screen and "r4" in user.screen
 
 
 @driven

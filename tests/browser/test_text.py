@@ -55,10 +55,26 @@ def test_ids_stand_in_for_unknown_tokens(vocabulary):
 def test_sentencepiece_vocabularies(tmp_path, unigram):
     tokens = ["▁caf", "<0xC3>", "<0xA9>", "<0x0A>"]
     vocab = [[token, 0.0] for token in tokens] if unigram else {token: id for id, token in enumerate(tokens)}
-    added = [{"id": 4, "content": "<｜end▁of▁text｜>"}]
+    added = [{"id": 4, "content": "<｜end▁of▁text｜>"}, {"id": 5, "content": "▁▁▁"}]
     file = tmp_path / "tokenizer.json"
     file.write_text(json.dumps({"model": {"vocab": vocab}, "decoder": {"type": "Metaspace"}, "added_tokens": added}))
-    assert named_vocabulary(str(file)).text(np.arange(5)) == " café\n<｜end▁of▁text｜>"
+    assert named_vocabulary(str(file)).text(np.arange(6)) == " café\n<｜end▁of▁text｜>   "
+
+
+@pytest.mark.parametrize(
+    ("file", "content"), [("vocab.json", '{"Ġ": 0, "sea": 1}'), ("tiktoken.model", "IA== 0\nc2Vh 1\n")]
+)
+def test_models_without_a_tokenizer_json(tmp_path, file, content):
+    (tmp_path / file).write_text(content, encoding="utf-8")
+    (tmp_path / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"2": {"content": "[EOS]"}}}')
+    assert vocabulary_of([Engine(model=str(tmp_path))]).text(np.arange(3)) == " sea[EOS]"
+
+
+def test_a_tokenizer_in_another_form_is_not_called_missing(tmp_path):
+    (tmp_path / "tokenizer.model").touch()
+    assert "no tokenizer in a form that rolltape reads" in vocabulary_of([Engine(model=str(tmp_path))]).hint
+    with pytest.raises(RolltapeError, match="save_pretrained"):
+        named_vocabulary(str(tmp_path))
 
 
 def test_the_first_tokenizer_on_this_machine_is_used(vocabulary, folder):

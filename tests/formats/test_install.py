@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -58,14 +59,26 @@ def test_the_wheel_has_every_file_under_one_name(source, wheel):
     assert any(name.endswith("LICENSE") for name in packed)
 
 
-def run_demo_from(requirement, folder):
+def run_demo_from(requirement, folder, *options):
     run(find_uv_bin(), "venv", "--python", sys.executable, folder / "venv")
-    run(find_uv_bin(), "pip", "install", "--python", folder / "venv", requirement)
+    run(find_uv_bin(), "pip", "install", "--python", folder / "venv", requirement, *options)
     return run(folder / "venv" / "bin" / "rolltape", "demo", "--recorded", "--no-view", cwd=folder)
 
 
 def test_the_demo_runs_from_a_wheel(wheel, tmp_path):
     assert "raw-vs-processed" in run_demo_from(wheel, tmp_path)
+
+
+def test_the_lowest_release_of_each_dependency_works_beside_the_newest_of_theirs(wheel, tmp_path):
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert "raw-vs-processed" in run_demo_from(wheel, tmp_path, *needed, "--resolution", "lowest-direct")
+    command = tmp_path / "venv" / "bin" / "rolltape"
+    assert "[dark|light]" in run(command, "view", "--help")
+    assert "Missing argument 'CANDIDATE'" in run("sh", "-c", f"! {command} diff baseline")
+    recorded = ROOT / "rolltape" / "demo" / "recorded"
+    counted = run(command, "sql", recorded / "baseline", "-q", "SELECT count(*) AS n FROM tokens", "--json")
+    assert json.loads(counted) == [{"n": 1024}]
+    assert "Wrote" in run(command, "report", recorded / "baseline", recorded / "candidate", "-o", tmp_path / "r.html")
 
 
 def test_the_demo_runs_from_a_git_url(source, tmp_path):

@@ -60,8 +60,8 @@ class SettingsPane(Pane):
     def _draw_settings(self, width: int) -> list[Line]:
         settings = self._settings.data
         line = [Span(counted(len(settings), "setting"), "heading")]
-        if "differs" in settings.column_names:
-            differing = settings["differs"].to_pylist().count(True)
+        if "suspect" in settings.column_names:
+            differing = settings["suspect"].to_pylist().count(True)
             line += [Span(f", {differing:,} different. A difference is a suspect, never a proof.", "muted")]
         return [line]
 

@@ -80,7 +80,9 @@ class SqlPane(Pane):
                 self._results.focus()
 
         self._say("Running. Esc cancels.", "accent")
-        self.lane.start("Querying", lambda job: fetch(session, query, job, MOST_ROWS + 1), show, self._refuse)
+        self.lane.start(
+            "Querying", lambda job: fetch(session, query, job, MOST_ROWS + 1, reach_files=True), show, self._refuse
+        )
 
     def _refuse(self, error: RolltapeError) -> None:
         self._say(str(error).replace("\n\n", "\n"), "lower")
