@@ -56,7 +56,7 @@ def cached(traces: list[Trace], options: object, compute: Callable[[], Result]) 
 
 def _code_digest() -> str:
     """Another rolltape may decide otherwise."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 
 
 def _store(file: Path, table: pa.Table) -> None:

@@ -17,7 +17,8 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
-from rolltape.traces.access import private
+from rolltape.traces.access import access_for_new, access_within
+from rolltape.traces.schema import MANIFEST_FILE
 
 # A lease from another machine ends when it has missed several renewals, so that a slow server ends none.
 RENEWAL_SECONDS = 5.0
@@ -55,10 +56,16 @@ def exclusively(path: Path, when_taken: Callable[[], None] = lambda: None) -> It
             path.unlink(missing_ok=True)
 
 
+def _create(path: Path) -> int:
+    """A trace's lock may be older than its manifest, and whoever may read the trace must be able to copy it."""
+    access = access_within if (path.parent / MANIFEST_FILE).exists() else access_for_new
+    return access(path.parent).open(path, os.O_RDWR | os.O_CREAT)
+
+
 def _flock(path: Path, when_taken: Callable[[], None], kind: int) -> int:
     while True:
         with ExitStack() as unless_held:
-            descriptor = private(str(path), os.O_RDWR | os.O_CREAT)
+            descriptor = _create(path)
             unless_held.callback(os.close, descriptor)
             try:
                 try:
@@ -88,7 +95,7 @@ def _leased(path: Path, when_taken: Callable[[], None], shared: bool) -> Iterato
             fcntl.flock(beacon, fcntl.LOCK_EX)
         rivals = f"{path.name}~{'exclusive~' if shared else ''}"
         for tries in count(1):
-            os.close(private(str(lease), os.O_WRONLY | os.O_CREAT))
+            os.close(_create(lease))
             # By the file system's clock, which the machines' own may not agree with.
             now = lease.stat().st_mtime
             others = [other for other in path.parent.iterdir() if other.name.startswith(rivals) and other != lease]

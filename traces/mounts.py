@@ -31,6 +31,9 @@ def check_file_system(folder: Path) -> None:
             file.write(b"2")
         with _needing("rename a file", folder):
             first.replace(second)
+    except OSError as error:
+        # The probe's name would mean nothing to the user.
+        raise OSError(error.errno, error.strerror, str(folder)) from None
     finally:
         for probe in (first, second):
             with suppress(OSError):

@@ -50,8 +50,10 @@ def claimed(path: Path, rival: str) -> Iterator[None]:
     existed = path.exists()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
+        check_file_system(path)
+        if not existed:
+            access_for_new(path).grant_folder(path)
         with exclusively(path / _LOCK, lambda: _refuse(rival, path)):
-            check_file_system(path)
             _recover(path)
             yield
     finally:
@@ -123,10 +125,10 @@ def new_file(output: Path, force: bool) -> Iterator[Path]:
     _check_file(output, force)
     target = output.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
+    check_file_system(target.parent)
     _remove_abandoned_drafts(target.parent)
     scratch = target.with_name(_FILE_DRAFT + hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16])
     with _tidy_when_terminated(), _scratch_folder(scratch, output):
-        check_file_system(target.parent)
         draft = scratch / output.name.lower()
         os.close(access_for_new(target.parent).open(draft, os.O_WRONLY | os.O_CREAT))
         yield draft

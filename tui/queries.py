@@ -13,11 +13,12 @@ from rolltape.tui.session import Session
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
+_UNSET = "('null', '{}', '[]', '')"
 # `differs` is NULL where only one side states the setting. What differs between any two runs is no suspect.
 SETTINGS = f"""
 SELECT if(suspect, '≠', '') AS mark, name, baseline, candidate, suspect, if(suspect, '', 'muted') AS role
 FROM (SELECT *, differs AND NOT regexp_matches(name, '{INCIDENTAL}') AS suspect FROM settings)
-ORDER BY suspect IS NOT TRUE, differs IS NULL, contains(name, '.'), name
+ORDER BY suspect IS NOT TRUE, differs IS NULL, baseline IN {_UNSET} AND candidate IN {_UNSET}, contains(name, '.'), name
 """
 
 

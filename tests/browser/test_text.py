@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from huggingface_hub.errors import EntryNotFoundError
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
@@ -68,6 +69,20 @@ def test_models_without_a_tokenizer_json(tmp_path, file, content):
     (tmp_path / file).write_text(content, encoding="utf-8")
     (tmp_path / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"2": {"content": "[EOS]"}}}')
     assert vocabulary_of([Engine(model=str(tmp_path))]).text(np.arange(3)) == " sea[EOS]"
+
+
+def test_a_hub_model_without_a_tokenizer_json_is_asked_for_the_other_forms(tmp_path, monkeypatch):
+    def download(name, file):
+        """Stands in for the hub."""
+        if not (tmp_path / file).exists():
+            raise EntryNotFoundError("404")
+        return tmp_path / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(RolltapeError, match="no tokenizer in a form"):
+        named_vocabulary("nobody/nothing")
+    (tmp_path / "tiktoken.model").write_text("c2Vh 0\n")
+    assert named_vocabulary("nobody/nothing").text(np.arange(1)) == "sea"
 
 
 def test_a_tokenizer_in_another_form_is_not_called_missing(tmp_path):

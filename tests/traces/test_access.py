@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rolltape.replayer import output as replay_output
 from rolltape.traces import access
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
@@ -52,6 +53,13 @@ def test_a_group_may_read_all_that_is_written_then_and_later(tmp_path, monkeypat
     seal(tmp_path / "trace")
     assert found_in(tmp_path / "trace") == shared
     assert (tmp_path / "job.json").stat().st_mode & 0o077 == 0
+
+
+def test_a_shared_replay_holds_no_private_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLTAPE_GROUP", str(GROUP))
+    with replay_output.opened(tmp_path / "out", {"signature": "s", "complete": False}, force=False):
+        write_trace(tmp_path / "out", [make_rollout(0)])
+    assert found_in(tmp_path / "out") == {(os.geteuid(), GROUP, 0o640), (os.geteuid(), GROUP, 0o750)}
 
 
 def test_an_unknown_group_is_refused(tmp_path, monkeypatch):
