@@ -19,12 +19,19 @@ _UNAVAILABLE = {408, 429, 502, 503, 504}
 class Refused(Exception):
     """The server is well, but cannot do this one request."""
 
+    def __init__(self, why: str, status: int | None = None) -> None:
+        super().__init__(why)
+        self.is_malformed = status in (400, 422)
+
 
 @dataclass(frozen=True)
 class Settings:
     concurrency: int = 16
     retries: int = 5
     timeout: int = 600  # seconds for one request
+    # The longest sequence to ask prompt logprobs for. Before Model Runner V2, a server holds 6 bytes or more for each
+    # of its tokens and each word of the vocabulary, in memory that it has not reserved. V2 cuts them to this size.
+    prompt_logprobs_limit: int = 1024
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
@@ -74,4 +81,4 @@ class Client:
         message = re.search(r'"message": ?"((?:[^"\\]|\\.)*)', text)
         # Without numbers, so that equal refusals are counted together.
         said = re.sub(r"\d+", "N", scrub(message[1] if message else text))[:200]
-        return Refused(f"the server answered {error.code}: {said}")
+        return Refused(f"the server answered {error.code}: {said}", error.code)

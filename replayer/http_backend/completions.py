@@ -17,7 +17,7 @@ from rolltape.traces.rollout import Rollout
 Alternatives = dict[int, float]
 
 _ALSO_TAKEN = ["seed", "stop", "stop_token_ids", "ignore_eos", "min_tokens", "logit_bias", "allowed_token_ids"]
-_NOT_TAKEN = ["bad_words", "structured_outputs", "logits_processors"]
+_TAKEN_BY_NEWER = ["bad_words", "structured_outputs"]
 
 
 def logprob_of(value: float) -> float:
@@ -34,12 +34,26 @@ def width_of(rollout: Rollout, top_k: int | None) -> int:
 
 def sampling_fields(rollout: Rollout) -> dict[str, Any]:
     fields = {name: value for name in [*NEUTRAL, *_ALSO_TAKEN] if (value := rollout.sampling.get(name)) is not None}
+    fields |= {name: value for name in _TAKEN_BY_NEWER if (value := rollout.sampling.get(name))}
     return fields | {"top_k": fields.get("top_k") or -1}
 
 
 def refuse_any(rollout: Rollout, names: Sequence[str]) -> None:
     if used := [name for name in names if rollout.sampling.get(name)]:
         raise Refused(f"{', '.join(used)} cannot be reproduced over HTTP")
+
+
+def lacking(server: Server, rollout: Rollout, names: Sequence[str]) -> list[str]:
+    """Those of these parameters that the rollout used, and the server would ignore."""
+    return [name for name in names if rollout.sampling.get(name) and not server.has(name)]
+
+
+def reach(server: Server, rollout: Rollout) -> int:
+    """How many of the rollout's tokens the server can generate. Offline, V0 goes one past max_model_len."""
+    room = server.max_model_len - len(rollout.prompt_token_ids)
+    if room < max(1, len(rollout.token_ids) - 1):
+        raise Refused("they are longer than the server's max_model_len")
+    return min(room, len(rollout.token_ids))
 
 
 def replayed(
@@ -58,13 +72,13 @@ def replayed(
 
 
 def regenerate(server: Server, rollout: Rollout, top_k: int | None, reporter: Reporter) -> Rollout:
-    refuse_any(rollout, _NOT_TAKEN)
+    refuse_any(rollout, [*lacking(server, rollout, _TAKEN_BY_NEWER), "logits_processors"])
     if rollout.sampling.get("seed") is None and rollout.sampling.get("temperature") != 0:
         reporter.not_reproduced("a seed (none was recorded)", rollout.id)
     width = width_of(rollout, top_k)
     # Nothing can be compared past the recorded tokens.
-    fields = sampling_fields(rollout) | {"max_tokens": len(rollout.token_ids), "logprobs": width}
-    fields["min_tokens"] = min(fields.get("min_tokens", 0), len(rollout.token_ids))
+    fields = sampling_fields(rollout) | {"max_tokens": reach(server, rollout), "logprobs": width}
+    fields["min_tokens"] = min(fields.get("min_tokens", 0), fields["max_tokens"])
     choice = server.complete(rollout, prompt=rollout.prompt_token_ids.tolist(), **fields)
     found = choice["logprobs"]
     sampled = replace(rollout, token_ids=np.array(list(map(_token_id, found["tokens"])), np.int32), reward=None)

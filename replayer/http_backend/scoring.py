@@ -1,16 +1,20 @@
 """Scores recorded tokens on a server, with the meaning that its decode path would give them.
 
-Prompt logprobs take one request, and serve wherever they mean the same. A V1 server with processed logprobs leaves the
-sampling parameters out of those, so there each position is asked for by itself.
+Prompt logprobs take one request, and serve wherever they mean the same. Each other position is asked for by itself:
+all of them on a V1 server with processed logprobs, which leaves the sampling parameters out of prompt logprobs.
 """
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
+from rolltape.replayer.http_backend.client import Refused
 from rolltape.replayer.http_backend.completions import (
     Alternatives,
     alternatives_of,
+    lacking,
     logprob_of,
+    reach,
     refuse_any,
     replayed,
     sampling_fields,
@@ -22,29 +26,49 @@ from rolltape.traces.rollout import Rollout
 
 _TRUNCATION = {"top_k", "top_p", "min_p"}
 # A server counts only what it has generated itself towards these.
-_NEED_OWN_OUTPUT = ["presence_penalty", "frequency_penalty", "bad_words", "logits_processors"]
+_NEED_OWN_OUTPUT = ["presence_penalty", "frequency_penalty", "logits_processors"]
+# A list that another request has spoilt (see `_listed`) has two entries, so three tell it from a whole one.
+_FEWEST_LISTED = 3
+
+# The recorded token's logprob, if it can be known, and the likeliest tokens.
+Scored = tuple[float | None, Alternatives]
 
 
 def score(server: Server, rollout: Rollout, top_k: int | None, reporter: Reporter) -> Rollout:
-    # Even raw logprobs include a grammar's mask.
+    # Even raw logprobs include a grammar's mask, and a server's grammar starts after the prompt.
     refuse_any(rollout, ["structured_outputs"])
-    width, tokens = width_of(rollout, top_k), rollout.token_ids.tolist()
     applied = {}
-    if server.engine.logprobs_mode == "processed_logprobs":
-        refuse_any(rollout, _NEED_OWN_OUTPUT)
+    if server.is_processed:
+        refuse_any(rollout, [*_NEED_OWN_OUTPUT, *lacking(server, rollout, ["bad_words"])])
+        _refuse_begun_bad_words(server, rollout)
         applied = _applied(rollout)
         if rollout.sampling.get("temperature") is None:
             reporter.not_reproduced("a known temperature (scored at 1)", rollout.id)
+    width, count = width_of(rollout, top_k), reach(server, rollout)
+    scored: list[Scored] = []
     if not applied or (server.processes_prompts and applied.keys() <= {"temperature", *_TRUNCATION}):
-        rows = _prompt_logprobs(server, rollout, width, applied)
-        return replayed(rollout, [row[token] for row, token in zip(rows, tokens, strict=True)], rows, width)
-    rows = [_step(server, rollout, position, applied) for position in range(len(tokens))]
-    logprobs = [_read(row, token) for row, token in zip(rows, tokens, strict=True)]
-    if None in logprobs and applied.keys() <= {"temperature", "min_tokens"}:
-        logprobs = _from_raw(server, rollout, rows, logprobs, applied)
-    if None in logprobs:
+        scored = _by_prompt_logprobs(server, rollout, width, applied)
+    for position in range(len(scored), count):
+        if server.is_processed:
+            scored.append(_processed(server, rollout, position, applied))
+        else:
+            scored.append(_raw(server, rollout, position, width))
+    if any(logprob is None for logprob, _ in scored):
         reporter.not_reproduced(f"the logprobs of tokens outside the server's top {MAX_LOGPROBS}", rollout.id)
-    return replayed(rollout, logprobs, rows, width)
+    if count < len(rollout.token_ids):
+        reporter.not_reproduced("the logprob of the last token, which is past the server's max_model_len", rollout.id)
+        scored.append((None, {}))
+    return replayed(rollout, [logprob for logprob, _ in scored], [row for _, row in scored], width)
+
+
+def _refuse_begun_bad_words(server: Server, rollout: Rollout) -> None:
+    """A server bans the last token of a longer word only after generating the others itself."""
+    generated = rollout.token_ids[:-1].tolist()
+    for word in rollout.sampling.get("bad_words") or []:
+        # vLLM bans a word both with and without a space before it.
+        for *start, _ in filter(None, (server.tokenize(space + word.lstrip()) for space in ("", " "))):
+            if start and any(generated[first : first + len(start)] == start for first in range(len(generated))):
+                raise Refused("a bad word that the rollout begins to spell cannot be scored over HTTP")
 
 
 def _applied(rollout: Rollout) -> dict[str, Any]:
@@ -53,39 +77,74 @@ def _applied(rollout: Rollout) -> dict[str, Any]:
     # A greedy request reports at temperature 1, without truncation.
     idle = {"temperature", *_TRUNCATION} if fields.get("temperature") == 0 else set()
     applied = {name: fields[name] for name in NEUTRAL.keys() - idle if fields.get(name, NEUTRAL[name]) != NEUTRAL[name]}
-    return applied | {
-        name: fields[name] for name in ("min_tokens", "logit_bias", "allowed_token_ids") if fields.get(name)
-    }
+    masks = ("min_tokens", "logit_bias", "allowed_token_ids", "bad_words")
+    return applied | {name: fields[name] for name in masks if fields.get(name)}
 
 
-def _prompt_logprobs(server: Server, rollout: Rollout, width: int, applied: dict[str, Any]) -> list[Alternatives]:
-    prompt = [*rollout.prompt_token_ids.tolist(), *rollout.token_ids.tolist()]
-    choice = server.complete(rollout, prompt=prompt, max_tokens=1, prompt_logprobs=width, **applied)
-    rows = choice["prompt_logprobs"][len(rollout.prompt_token_ids) :]
-    return [{int(token): logprob_of(entry["logprob"]) for token, entry in row.items()} for row in rows]
+def _by_prompt_logprobs(server: Server, rollout: Rollout, width: int, applied: dict[str, Any]) -> list[Scored]:
+    """The leading tokens, as many as the server has room for. It must be able to generate one more."""
+    longest = min(server.client.settings.prompt_logprobs_limit, server.max_model_len - 1)
+    tokens = rollout.token_ids[: max(0, longest - len(rollout.prompt_token_ids))].tolist()
+    if not tokens:
+        return []
+    prompt = [*rollout.prompt_token_ids.tolist(), *tokens]
+    # V1 holds the logits of one request at a time, and V0 those of its whole batch.
+    with server.one_at_a_time if server.processes_prompts else nullcontext():
+        choice = server.complete(rollout, prompt=prompt, max_tokens=1, prompt_logprobs=width, **applied)
+    rows = [
+        {int(token): logprob_of(entry["logprob"]) for token, entry in row.items()}
+        for row in choice["prompt_logprobs"][len(rollout.prompt_token_ids) :]
+    ]
+    return [(row[token], row) for row, token in zip(rows, tokens, strict=True)]
 
 
-def _step(server: Server, rollout: Rollout, position: int, applied: dict[str, Any]) -> Alternatives:
-    prompt = [*rollout.prompt_token_ids.tolist(), *rollout.token_ids[:position].tolist()]
+def _raw(server: Server, rollout: Rollout, position: int, width: int) -> Scored:
+    """Raw logprobs are taken before any mask, and always include the sampled token's."""
+    token = int(rollout.token_ids[position])
+    row = _listed(server, rollout, position, {"allowed_token_ids": [token]}, max(width, _FEWEST_LISTED))
+    return row.get(token), row
+
+
+def _processed(server: Server, rollout: Rollout, position: int, applied: dict[str, Any]) -> Scored:
+    token = int(rollout.token_ids[position])
     fields = applied | {"min_tokens": int(position < applied.get("min_tokens", 0))}
     fields |= {name: rollout.sampling[name] for name in ("stop_token_ids", "ignore_eos") if rollout.sampling.get(name)}
-    choice = server.complete(rollout, prompt=prompt, max_tokens=1, logprobs=MAX_LOGPROBS, **fields)
+    row = _listed(server, rollout, position, fields, MAX_LOGPROBS)
+    if (logprob := _read(row, token)) is not None:
+        return logprob, row
+    if token not in applied.get("allowed_token_ids", [token]):
+        return -math.inf, row
+    if not applied.keys() & _TRUNCATION:
+        # Masking all other tokens leaves the gap between these two as it was.
+        likeliest = max(row, key=row.__getitem__)
+        pair = _listed(server, rollout, position, fields | {"allowed_token_ids": [likeliest, token]}, _FEWEST_LISTED)
+        if (logprob := _read(pair, token)) is not None and likeliest in pair:
+            return row[likeliest] + logprob - pair[likeliest], row
+    elif server.has("logprob_token_ids"):
+        with server.one_at_a_time:
+            return _step(server, rollout, position, fields | {"logprob_token_ids": [token]}, 1).get(token), row
+    return None, row
+
+
+def _listed(server: Server, rollout: Rollout, position: int, fields: dict[str, Any], width: int) -> Alternatives:
+    """The likeliest tokens at a position.
+
+    Under Model Runner V1, a request with logprob_token_ids spoils the lists of all others in its batch: they hold the
+    sampled token, and token 0 at -inf. That is also why we send that field only where nothing else will do.
+    """
+    for attempt in range(server.client.settings.retries + 2):
+        with server.one_at_a_time if attempt else nullcontext():
+            if len(row := _step(server, rollout, position, fields, width)) >= width:
+                return row
+    raise Refused("the server keeps listing fewer tokens than were asked for")
+
+
+def _step(server: Server, rollout: Rollout, position: int, fields: dict[str, Any], width: int) -> Alternatives:
+    prompt = [*rollout.prompt_token_ids.tolist(), *rollout.token_ids[:position].tolist()]
+    choice = server.complete(rollout, prompt=prompt, max_tokens=1, logprobs=width, **fields)
     return alternatives_of(choice["logprobs"]["top_logprobs"][0])
 
 
 def _read(row: Alternatives, token: int) -> float | None:
     """A token that is not listed is no likelier than the least of those that are."""
     return row.get(token, -math.inf if -math.inf in row.values() else None)
-
-
-def _from_raw(
-    server: Server, rollout: Rollout, rows: list[Alternatives], logprobs: list[float | None], applied: dict[str, Any]
-) -> list[float | None]:
-    """Temperature divides the gap between two tokens, so a listed token's logprob gives that of any other."""
-    filled = list(logprobs)
-    for position, raw in enumerate(_prompt_logprobs(server, rollout, 2, {})):
-        token, row = int(rollout.token_ids[position]), rows[position]
-        anchor = max(raw.keys() & row.keys(), key=row.__getitem__, default=None)
-        if filled[position] is None and anchor is not None:
-            filled[position] = row[anchor] + (raw[token] - raw[anchor]) / applied.get("temperature", 1)
-    return filled

@@ -1,7 +1,9 @@
 """Finds out what a server serves and, by experiment, what its logprobs mean."""
 
 import math
-from dataclasses import dataclass
+import sys
+import threading
+from dataclasses import dataclass, field
 from typing import Any
 
 from rolltape.replayer.http_backend.client import Client, Refused
@@ -16,6 +18,8 @@ NEUTRAL = sketch.NEUTRAL | {"temperature": 1}
 MAX_LOGPROBS = 20
 _PROBE_WIDTH = 5
 _PROBE = {"prompt": [1, 2, 3], "max_tokens": 1, "logprobs": _PROBE_WIDTH, "prompt_logprobs": _PROBE_WIDTH}
+# Fields of newer servers, each with a value of the wrong type.
+_MALFORMED = {"logprob_token_ids": "none", "bad_words": 0, "structured_outputs": {"regex": 0}}
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,32 @@ class Server:
     served_as: str
     names: set[str]  # of its models and LoRA adapters
     # V0 applies temperature and truncation to prompt logprobs; V1 never does.
-    processes_prompts: bool = False
+    processes_prompts: bool
+    max_model_len: int
+    # Held during requests that must not meet in one batch.
+    one_at_a_time: threading.Lock = field(default_factory=threading.Lock)
+    _fields: dict[str, bool] = field(default_factory=dict)
+    _words: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def is_processed(self) -> bool:
+        return self.engine.logprobs_mode == "processed_logprobs"
+
+    def has(self, name: str) -> bool:
+        """A server ignores a field that it does not know, but refuses a malformed one that it does."""
+        if name not in self._fields:
+            try:
+                _complete(self.client, self.served_as, _PROBE | {name: _MALFORMED[name]})
+                self._fields[name] = False
+            except Refused as refusal:
+                self._fields[name] = refusal.is_malformed
+        return self._fields[name]
+
+    def tokenize(self, text: str) -> list[int]:
+        if text not in self._words:
+            body = {"model": self.served_as, "prompt": text, "add_special_tokens": False}
+            self._words[text] = self.client.call("/tokenize", body)["tokens"]
+        return self._words[text]
 
     def complete(self, rollout: Rollout, **fields: Any) -> dict[str, Any]:
         model = rollout.lora.get("name") if rollout.lora else self.served_as
@@ -52,7 +81,9 @@ def describe(client: Client, model: str) -> Server:
         raise RolltapeError(f"{client.url} reports logits. Start it with --logprobs-mode processed_logprobs.")
     mode = "processed_logprobs" if _flattens(*sampled) else "raw_logprobs"
     engine = Engine(name="vllm", version=version, model=card.get("root") or card["id"], logprobs_mode=mode)
-    return Server(client, engine, card["id"], {card["id"] for card in cards}, _flattens(*prompted))
+    # An adapter's card does not say.
+    longest = next(filter(None, (found.get("max_model_len") for found in (card, *cards))), sys.maxsize)
+    return Server(client, engine, card["id"], {card["id"] for card in cards}, _flattens(*prompted), longest)
 
 
 def _flattens(plain: list[float], hot: list[float]) -> bool:

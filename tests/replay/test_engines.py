@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -13,8 +14,9 @@ import pytest
 from rolltape.analysis.comparison import compare
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import prepare
+from rolltape.replayer.http_backend.client import Client, Settings
 from rolltape.traces.reader import Trace
-from tests.engines import V0, V18, free_port, record
+from tests.engines import V0, V18, V32, free_port, record
 from tests.replay.running import wait_for
 from tests.support import cli, cli_json, make_rollout, write_trace
 from tests.tiny import write_model
@@ -64,10 +66,50 @@ def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, sp
     with vllm_serve(spec, recording.engine.model, tmp_path / "log", *flags) as url:
         scored = replay(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
         free = replay(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
+        stepped = replay(recording, tmp_path / "stepped", engine=url, limit=3, settings={"prompt_logprobs_limit": 9})
     assert scored.replay["skipped"] == {"frequency_penalty, bad_words cannot be reproduced over HTTP": 1}
-    for candidate in (scored, free):
+    for candidate in (scored, free, stepped):
         comparison = compare(recording, candidate)
         assert comparison.verdict == "parity" and comparison.metrics["max_abs_diff"] < 1e-3
+
+
+def test_a_newer_server_scores_and_regenerates_what_older_ones_cannot(tiny_model, tmp_path):
+    """The server samples the baseline itself, so each logprob has a known right value."""
+    prompt, likeliest = [100, 200, 300], {"temperature": 0}
+
+    def sampled(url, name, sampling, prompt=prompt, tokens=10):
+        rollout = make_rollout(0, tokens, prompt_token_ids=prompt, sampling={"seed": 1} | sampling)
+        source = write_trace(tmp_path / f"{name}-source", [rollout], model=str(tiny_model))
+        return replace(next(replay(source, tmp_path / name, engine=url, mode="free", top_k=20).rollouts()), id=name)
+
+    with vllm_serve(V32, tiny_model, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
+        client = Client(url, Settings())
+        greedy = sampled(url, "greedy", likeliest)
+        word = client.call("/detokenize", {"tokens": greedy.token_ids[:1].tolist()})["prompt"]
+        made = [
+            sampled(url, "banned", likeliest | {"bad_words": [word]}),
+            sampled(url, "truncated", {"temperature": 0.8, "top_p": 0.9}),
+            sampled(url, "penalised", {"temperature": 0.8, "repetition_penalty": 1.3}),
+            sampled(url, "full", {"temperature": 1}, prompt=list(range(100, 602))),
+            sampled(url, "grammar", likeliest | {"structured_outputs": {"choice": ["yes"]}}),
+        ]
+        spelled = client.call("/detokenize", {"tokens": made[-1].token_ids.tolist()})["prompt"]
+        begun = client.call("/tokenize", {"prompt": "la la"})["tokens"]
+        made.append(replace(greedy, id="begun", token_ids=np.resize(begun, 10), sampling={"bad_words": ["la la"]}))
+        baseline = write_trace(tmp_path / "baseline", made, model=str(tiny_model))
+        scored = replay(baseline, tmp_path / "scored", engine=url)
+    banned, truncated, _, full, *_ = made
+    assert banned.token_ids[0] != greedy.token_ids[0] and spelled.startswith("yes")
+    assert len(full.prompt_token_ids) + len(full.token_ids) == 512
+    assert (truncated.top_ids != truncated.token_ids[:, None]).all(axis=1).any()
+    assert scored.replay["skipped"] == {
+        "structured_outputs cannot be reproduced over HTTP": 1,
+        "a bad word that the rollout begins to spell cannot be scored over HTTP": 1,
+    }
+    found = {rollout.id: rollout for rollout in scored.rollouts()}
+    for rollout in made[:4]:
+        np.testing.assert_allclose(found[rollout.id].logprobs, rollout.logprobs, atol=1e-3, err_msg=rollout.id)
+        np.testing.assert_allclose(found[rollout.id].top_logprobs, rollout.top_logprobs, atol=1e-3, err_msg=rollout.id)
 
 
 def test_a_free_replay_repeats_its_own_engine_and_tells_another_ones_random_numbers_from_a_change(recording, tmp_path):

@@ -13,8 +13,12 @@ from tests.support import make_rollout, write_trace
 VOCABULARY = 50
 
 
-def logprobs_after(token, temperature=1.0):
+def logprobs_after(token, temperature=1.0, allowed=None, top_k=-1):
     logits = np.random.default_rng(token).normal(0, 2, VOCABULARY) / temperature
+    if allowed:
+        logits[~np.isin(np.arange(VOCABULARY), allowed)] = -np.inf
+    if top_k > 0:
+        logits[logits < np.sort(logits)[-top_k]] = -np.inf
     return logits - np.logaddexp.reduce(logits)
 
 
@@ -34,41 +38,51 @@ class Toy(ThreadingHTTPServer):
     request_queue_size = 64
     processed = False
     key = None
+    max_model_len = 100
+    has_logprob_token_ids = False
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.asked = []  # the number of each rollout that was asked for, which its prompt starts with
+        self.bodies = []
         self.before = lambda number: None  # may block, or return a status to fail with
+
+    def is_invalid(self, body):
+        is_malformed = self.has_logprob_token_ids and not isinstance(body.get("logprob_token_ids", []), list)
+        return is_malformed or len(body["prompt"]) + body["max_tokens"] > self.max_model_len
 
     def complete(self, body):
         prompt = body["prompt"]
         choice = {}
         if "prompt_logprobs" in body:
-            rows = [_top(a, 1.0, body["prompt_logprobs"], b) for a, b in pairwise(prompt)]
+            rows = [_top(logprobs_after(a), body["prompt_logprobs"], b) for a, b in pairwise(prompt)]
             choice["prompt_logprobs"] = [None, *({t: {"logprob": v} for t, v in row.items()} for row in rows)]
         if "logprobs" in body:
-            row = _top(prompt[-1], body["temperature"] if self.processed else 1.0, body["logprobs"])
+            processed = logprobs_after(prompt[-1], body["temperature"], body.get("allowed_token_ids"), body["top_k"])
+            chosen = body.get("logprob_token_ids", []) if self.has_logprob_token_ids else []
+            reported = processed if self.processed else logprobs_after(prompt[-1])
+            row = _top(reported, 0 if chosen else body["logprobs"], processed.argmax(), *chosen)
             choice["logprobs"] = {"top_logprobs": [{f"token_id:{token}": value for token, value in row.items()}]}
         return {"choices": [choice]}
 
 
-def _top(previous, temperature, width, *also):
-    logprobs = logprobs_after(previous, temperature)
-    return {int(token): logprobs[token] for token in [*np.argsort(-logprobs)[:width], *also]}
+def _top(logprobs, width, *also):
+    return {int(token): max(logprobs[token], -9999) for token in [*np.argsort(-logprobs)[:width], *also]}
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._answer(None, {"version": "0.18.1", "data": [{"id": "toy"}]})
+        self._answer(None, {"version": "0.18.1", "data": [{"id": "toy", "max_model_len": self.server.max_model_len}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status = None
+        status = 400 if self.server.is_invalid(body) else None
         if body["prompt"] != [1, 2, 3]:
             self.server.asked.append(body["prompt"][0])
-            status = self.server.before(body["prompt"][0])
-        self._answer(status, self.server.complete(body))
+            self.server.bodies.append(body)
+            status = self.server.before(body["prompt"][0]) or status
+        self._answer(status, None if status else self.server.complete(body))
 
     def _answer(self, status, content):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
