@@ -1,5 +1,6 @@
 """Scoring over HTTP at a server's limits, against the toy server. test_engines.py has the real ones."""
 
+import time
 from itertools import pairwise
 
 import numpy as np
@@ -32,6 +33,21 @@ def test_the_default_limit_keeps_a_long_prompt_from_prompt_logprobs(server, tmp_
     replayed = replay(baseline, tmp_path / "out", engine=server.url)
     np.testing.assert_allclose(logprobs_of(replayed), logprobs_of(baseline), atol=1e-5)
     assert not any("prompt_logprobs" in body for body in server.bodies)
+
+
+def test_a_v0_server_gets_one_request_for_prompt_logprobs_at_a_time(server, tmp_path):
+    baseline, running, peaks = toy_trace(tmp_path / "baseline", temperature=0.6), [], []
+
+    def count(number):
+        running.append(number)
+        time.sleep(0.01)
+        peaks.append(len(running))
+        running.remove(number)
+
+    server.processed, server.processes_prompts, server.before = True, True, count
+    replayed = replay(baseline, tmp_path / "out", engine=server.url)
+    np.testing.assert_allclose(logprobs_of(replayed), logprobs_of(baseline), atol=1e-5)
+    assert peaks == [1] * 12
 
 
 def test_rollouts_that_fill_the_context_are_scored(server, baseline, tmp_path):

@@ -37,6 +37,7 @@ def toy_trace(path, count=12, temperature=1.0, **engine):
 class Toy(ThreadingHTTPServer):
     request_queue_size = 64
     processed = False
+    processes_prompts = False
     key = None
     max_model_len = 100
     has_logprob_token_ids = False
@@ -56,7 +57,8 @@ class Toy(ThreadingHTTPServer):
         prompt = body["prompt"]
         choice = {}
         if "prompt_logprobs" in body:
-            rows = [_top(logprobs_after(a), body["prompt_logprobs"], b) for a, b in pairwise(prompt)]
+            temperature = body["temperature"] if self.processes_prompts else 1.0
+            rows = [_top(logprobs_after(a, temperature), body["prompt_logprobs"], b) for a, b in pairwise(prompt)]
             choice["prompt_logprobs"] = [None, *({t: {"logprob": v} for t, v in row.items()} for row in rows)]
         if "logprobs" in body:
             processed = logprobs_after(prompt[-1], body["temperature"], body.get("allowed_token_ids"), body["top_k"])
