@@ -42,7 +42,9 @@ class LoggingTrainer(GRPOTrainer):
                 compute_entropy=True,
             )
         generated = batch["completion_mask"] * batch.get("tool_mask", 1)
-        self.tape.add(input_ids, attention_mask, generated, logprobs, rewards=self.rewards, entropies=entropies)
+        self.tape.add(
+            input_ids, attention_mask, generated, logprobs, rewards=self.rewards, entropies=entropies, last_columns=True
+        )
         return batch
 
 

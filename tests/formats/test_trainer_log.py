@@ -1,5 +1,6 @@
 """Pairing, on made-up recordings. test_grpo.py does the same with torch, TRL and vLLM."""
 
+import errno
 import subprocess
 import sys
 import time
@@ -123,6 +124,36 @@ def test_changed_tokens_are_shown_or_counted(tmp_path, caplog):
     assert trainer_log.UNRECORDED in caplog.text
 
 
+def test_a_warning_comes_once_and_says_what_to_do(tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    write_trace(tmp_path, [make_rollout(step) for step in range(3)])
+    monkeypatch.setattr("os.pwrite", full)
+    with TrainerLog(tmp_path) as log:
+        for step in range(3):
+            log.add(*padded([make_rollout(step)]))
+            deadline = time.monotonic() + 60
+            while sum(Trace(log.path).dropped.values()) <= step and time.monotonic() < deadline:
+                time.sleep(0.02)
+    assert Trace(log.path).dropped == {trainer_log.FAILED: 3}
+    [warning] = caplog.messages
+    assert "No space left on device. Make room" in warning
+
+
+def test_ranks_pair_on_a_mount_without_flock(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    twins = [make_rollout(0, id=f"twin{n}") for n in range(2)]
+    write_trace(tmp_path, twins)
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with TrainerLog(tmp_path) as one, TrainerLog(tmp_path) as other:
+        one.add(*padded(twins[:1]))
+        other.add(*padded(twins[:1]))
+    assert sorted(paired(tmp_path)) == ["twin0", "twin1"]
+
+
 def test_a_failed_read_of_the_recording_is_tried_again(tmp_path, monkeypatch):
     def stale(_):
         monkeypatch.setattr(Trace, "_open", real)
@@ -154,7 +185,10 @@ def test_a_full_disk_does_not_stop_training(tmp_path, monkeypatch):
         ({"logprobs": [[[-1.0]] * 3]}, r"logprobs must be numbers of shape \[batch, tokens\]"),
         ({"attention_mask": [[1, 1]]}, "attention_mask has shape"),
         ({"completion_mask": [[-0.5, -1.0]]}, "order of the arguments"),
-        ({"input_ids": [[1, 2, 3], [1]]}, "Pad them"),
+        ({"input_ids": [[1, 2, 3], [1]]}, r"does not fit input_ids' \[2, 1 to 3\]"),
+        ({"logprobs": [[-1.0] * 4]}, "logprobs has 4 columns in row 0"),
+        ({"completion_mask": [[1, 0, 0]]}, "leaves row 0 no prompt"),
+        ({"cu_seqlens": [0, 4]}, "cu_seqlens must rise"),
         ({"rewards": [1, 2]}, "rewards has shape"),
     ],
 )

@@ -1,12 +1,12 @@
 """The recorded rollouts that some rank has paired already, so that equal rollouts go to one rank each."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rolltape.traces.frames import private
+from rolltape.traces.access import private
+from rolltape.traces.locks import locked
 from rolltape.traces.trainer.index import REMEMBERED_ROLLOUTS
 
 
@@ -28,8 +28,7 @@ class Claims:
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        with open(self._path, "a+", opener=private) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with locked(self._path.with_suffix(".lock")), open(self._path, "a+", opener=private) as file:
             file.seek(self._read_bytes)
             self._taken |= dict.fromkeys(file.read().splitlines())
             if len(self._taken) > 4 * REMEMBERED_ROLLOUTS:

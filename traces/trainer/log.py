@@ -19,9 +19,10 @@ from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.trainer import TRAINER
-from rolltape.traces.trainer.batch import Logged, Tensor, unpad
+from rolltape.traces.trainer.batch import Logged, unpad
 from rolltape.traces.trainer.claims import Claims
 from rolltape.traces.trainer.index import Index, Recorded, choose
+from rolltape.traces.trainer.layout import Tensor
 from rolltape.traces.writer import TraceWriter
 
 TICK_SECONDS = 0.5
@@ -36,6 +37,11 @@ _BUSY_SHARE = 0.05
 UNRECORDED = "no recorded rollout has the trainer's tokens"
 REPEATED = "the trainer logged them more than once"
 FAILED = "the trainer's log could not be written"
+_REMEDIES = {
+    UNRECORDED: "Check that completion_mask marks exactly the sampled tokens, and that every engine records here.",
+    REPEATED: "Log each rollout once, from one rank of each tensor-parallel group.",
+    FAILED: "Make room on its disk, or make it writable.",
+}
 
 _logger = logging.getLogger("rolltape")
 
@@ -56,6 +62,7 @@ class TrainerLog:
         self._index, self._claims = Index(recording), Claims(self.path)
         self._waiting = deque[Logged]()
         self._dropped = Counter[str]()
+        self._warned: set[str] = set()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rolltape-trainer-log", daemon=True)
         self._thread.start()
@@ -64,22 +71,27 @@ class TrainerLog:
     def add(
         self,
         input_ids: Tensor,
-        attention_mask: Tensor,
+        attention_mask: Tensor | None,
         completion_mask: Tensor,
         logprobs: Tensor,
         *,
         position_ids: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
         rewards: Tensor | None = None,
         entropies: Tensor | None = None,
         engine_logprobs: Tensor | None = None,
         weight_version: int | None = None,
+        last_columns: bool = False,
     ) -> None:
-        """Logs a batch. `input_ids` holds prompts and completions, padded on either side.
+        """Logs a batch. `input_ids` holds prompts and completions: padded on either side, packed, or as rows.
 
+        `attention_mask` is None if nothing is padded. `position_ids` or `cu_seqlens` part packed sequences.
         `completion_mask` marks the tokens that the engine generated. It, `logprobs`, `entropies` and
-        `engine_logprobs` line up with the *last* columns of `input_ids`, so they may leave the prompt out.
-        `position_ids` part packed sequences. `rewards` has one value a row, or is read at each completion's last token.
-        `engine_logprobs` serve only to tell equal completions apart. `weight_version` is the trainer's.
+        `engine_logprobs` line up with the *end* of `input_ids`, so they may leave the prompt out. Where padding makes
+        that doubtful, the batch is refused, unless `last_columns` says that it is so.
+
+        `rewards` has one value a sequence, or is read at each completion's last token. `engine_logprobs` serve only to
+        tell equal completions apart. `weight_version` is the trainer's.
         """
         if self._closing.is_set():
             raise RolltapeError("this TrainerLog is closed. Make a new one.")
@@ -87,7 +99,8 @@ class TrainerLog:
             raise RolltapeError(f"weight_version must be from 0 to {2**31 - 1}, not {weight_version}.")
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
         given |= {"logprobs": logprobs, "entropies": entropies, "engine_logprobs": engine_logprobs}
-        batch = list(unpad(given | {"position_ids": position_ids, "rewards": rewards}, time.time()))
+        given |= {"position_ids": position_ids, "cu_seqlens": cu_seqlens, "rewards": rewards}
+        batch = list(unpad(given, last_columns, time.time()))
         for logged in batch if weight_version is not None else []:
             logged.rollout.version_starts, logged.rollout.versions = np.array([[0], [weight_version]], np.int32)
         self._waiting.extend(batch)
@@ -105,7 +118,7 @@ class TrainerLog:
         try:
             self._writer.close()
         except OSError as error:
-            _logger.warning("rolltape: %s is left unfinished: %s", self.path, error)
+            self._warn(FAILED, f"{self.path} is left unfinished: {error}. {_REMEDIES[FAILED]}")
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +142,7 @@ class TrainerLog:
             # On a network file system, a journal that is replaced in mid-read goes stale.
             if now - self._waiting[0].time <= patience:
                 return
-            _logger.warning("rolltape: %s", error)
+            self._warn("unreadable", f"{str(error).rstrip('.')}. Check that this machine can read the recording.")
         batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
         stored, dropped, later = self._writer.stored, Counter[str](), []
         try:
@@ -143,7 +156,7 @@ class TrainerLog:
             self._store()
         except (OSError, RolltapeError) as error:
             # Training goes on. The trace says what it lacks.
-            _logger.warning("rolltape: %s", error)
+            self._warn(FAILED, f"{self.path} lacks rollouts: {FAILED}: {str(error).rstrip('.')}. {_REMEDIES[FAILED]}")
             dropped[FAILED] += len(batch) - len(later) - dropped.total() - (self._writer.stored - stored)
         self._waiting.extendleft(reversed(later))
         self._count(dropped)
@@ -170,12 +183,18 @@ class TrainerLog:
             self._writer.write_description()
 
     def _count(self, dropped: Counter[str]) -> None:
-        for reason in (+dropped).keys() - self._dropped.keys():
-            _logger.warning("rolltape: %s lacks %d rollouts: %s.", self.path, dropped[reason], reason)
+        for reason in +dropped:
+            self._warn(reason, f"{self.path} lacks rollouts: {reason}. {_REMEDIES[reason]}")
         if +dropped:
             self._dropped += dropped
             with suppress(OSError):
                 self._writer.write_dropped(dict(self._dropped))
+
+    def _warn(self, kind: str, message: str) -> None:
+        """Once for each kind, since every step would repeat it. The trace keeps the counts."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            _logger.warning("rolltape: %s", message)
 
 
 def _find(recording: str | os.PathLike[str] | None) -> Path:
