@@ -26,7 +26,7 @@ class Limit:
 
 def parse_limit(text: str) -> Limit:
     if not (match := _LIMIT.fullmatch(text)):
-        raise RolltapeError(f"cannot read the limit {text!r}. Write it in quotes, like 'k3_kl<=0.001' or 'ess>=0.99'.")
+        raise RolltapeError(f"cannot read the limit {text!r}. Write it in quotes, like 'k3_kl<=0.001'.")
     if match[1] not in (names := [*metric_names(), "diverged_rollouts"]):
         known = get_close_matches(match[1], names) or names
         raise RolltapeError(f"there is no metric {match[1]!r}. Choose from: {', '.join(known)}.")

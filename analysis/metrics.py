@@ -19,7 +19,6 @@ ALIASES = {
     "sampling_logp_difference_mean": "mean_abs_diff",
     "sampling_logp_difference_max": "max_abs_diff",
     "clip_rate_grpo": "clip_rate_ppo",
-    "clamp_log_ratio_new_old_indicator": "clip_rate_ppo",
 }
 _PERCENTILES = {"abs_diff_p50": 50, "abs_diff_p90": 90, "abs_diff_p99": 99, "abs_diff_p999": 99.9}
 # Present even when no token is finite on both sides.
@@ -34,6 +33,7 @@ def _formulas(given: dict[str, Array]) -> dict[str, Array]:
     sums = defaultdict(lambda: np.zeros_like(given["tokens"]), given)
     tokens, rollouts = sums["tokens"], sums["rollouts"]
     mean_ratio = 1 + (sums["k3"] + sums["delta"]) / tokens
+    capped_ratio = 1 + sums["capped"] / tokens
     return {
         "mean_abs_diff": sums["size"] / tokens,
         "mean_delta": sums["delta"] / tokens,
@@ -43,9 +43,12 @@ def _formulas(given: dict[str, Array]) -> dict[str, Array]:
         "kl": 0 - sums["delta"] / tokens,
         "chi2_token": sums["clamped_squared"] / tokens,
         "rollout_probs_diff_mean": sums["probability_gap"] / tokens,
-        "ess": mean_ratio**2 / (1 + sums["squared"] / tokens),
+        "ess": capped_ratio**2 / (2 * capped_ratio - 1 + sums["capped_squared"] / tokens),
+        "ess_unclamped": mean_ratio**2 / (1 + sums["squared"] / tokens),
         "kl_new_old": sums["rollout_k3"] / rollouts,
-        "ratio_new_old": 1 + (sums["rollout_k3"] + sums["rollout_delta"]) / rollouts,
+        "ratio_new_old": 1 + sums["rollout_capped"] / rollouts,
+        "ratio_unclamped": 1 + (sums["rollout_k3"] + sums["rollout_delta"]) / rollouts,
+        "clamp_log_ratio_new_old_indicator": sums["rollout_over_cap"] / rollouts,
         "clip_rate_ppo": (sums["rollout_above"] + sums["rollout_below"]) / rollouts,
         "clip_rate_reinforce": sums["rollout_above"] / rollouts,
         "clip_rate_gspo": sums["rollout_clipped"] / rollouts,

@@ -14,6 +14,8 @@ NO_VERSION = np.iinfo(np.int32).min
 # One token counts for at most this many floors in a test for bias or spread.
 _CLIP_FLOORS = 1.0
 _VERL_CLAMP = 20.0
+# The epsilon_high of PipelineRL's base configuration. Its default loss, `reinforce`, caps the ratio at 1 plus this.
+_PIPELINERL_EPSILON = 0.02
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def span_sums(seen: Inspection, spans: Spans, epsilon: float) -> dict[str, Array
     sums |= {"k3": total(k3), "reverse_k3": total(reverse)}
     growth = np.maximum(k3, reverse, out=reverse)
     excess = np.add(k3, delta, out=k3)  # ratio - 1
+    capped = np.minimum(excess, _PIPELINERL_EPSILON)
+    sums |= {"capped": total(capped), "capped_squared": total(np.square(capped, out=capped))}
+    sums["over_cap"] = count(delta > math.log1p(_PIPELINERL_EPSILON))
     sums["squared"] = sums["clamped_squared"] = total(np.square(excess, out=excess)) + 2 * (sums["k3"] + sums["delta"])
     if largest > _VERL_CLAMP:
         sums["clamped_squared"] = total(np.expm1(2 * np.clip(delta, -_VERL_CLAMP, _VERL_CLAMP), dtype=np.float64))
@@ -113,6 +118,8 @@ def rollout_sums(seen: Inspection, totals: dict[str, Array], epsilon: float) -> 
         "rollouts": scored,
         "rollout_k3": totals["k3"] / tokens,
         "rollout_delta": mean_delta,
+        "rollout_capped": totals["capped"] / tokens,
+        "rollout_over_cap": totals["over_cap"] / tokens,
         "rollout_above": totals["above"] / tokens,
         "rollout_below": totals["below"] / tokens,
         "rollout_clipped": (mean_delta > np.log1p(epsilon)) | (mean_delta < np.log1p(-epsilon)),

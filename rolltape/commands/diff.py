@@ -24,7 +24,7 @@ RequireAll = Annotated[bool, typer.Option("--require-all", help="Fail if a rollo
 Control = Annotated[
     str | None, typer.Option(metavar="TRACE", help="A replay of the baseline that you trust; it sets the noise floor.")
 ]
-Epsilon = Annotated[float, typer.Option(help="The clip range of the clip rates.")]
+Epsilon = Annotated[float, typer.Option(help="The clip range of the clip_rate metrics.")]
 Free = Annotated[bool, typer.Option("--free", help="The candidate chose its own tokens: compare up to each fork.")]
 
 

@@ -19,6 +19,11 @@ def k3(delta):
     return np.expm1(delta) - delta
 
 
+def capped(delta):
+    """The ratio as PipelineRL's default loss leaves it."""
+    return np.minimum(np.exp(delta), 1.02)
+
+
 def defined(baseline, candidate, epsilon):
     pairs = [np.array([one.logprobs, other.logprobs], float) for one, other in zip(baseline, candidate, strict=True)]
     pairs = [pair[:, np.isfinite(pair).all(axis=0)] for pair in pairs]
@@ -42,9 +47,12 @@ def defined(baseline, candidate, epsilon):
         "kl": -delta.mean(),
         "chi2_token": np.expm1(2 * np.clip(delta, -20, 20)).mean(),
         "rollout_probs_diff_mean": np.abs(probabilities[0] - probabilities[1]).mean(),
-        "ess": ratio.sum() ** 2 / len(ratio) / (ratio**2).sum(),
+        "ess": capped(delta).sum() ** 2 / len(delta) / (capped(delta) ** 2).sum(),
+        "ess_unclamped": ratio.sum() ** 2 / len(ratio) / (ratio**2).sum(),
         "kl_new_old": by_rollout(k3),
-        "ratio_new_old": by_rollout(np.exp),
+        "ratio_new_old": by_rollout(capped),
+        "ratio_unclamped": by_rollout(np.exp),
+        "clamp_log_ratio_new_old_indicator": by_rollout(lambda delta: np.exp(delta) > 1.02),
         "clip_rate_ppo": by_rollout(lambda delta: clipped(np.exp(delta))),
         "clip_rate_reinforce": by_rollout(lambda delta: np.exp(delta) > 1 + epsilon),
         "clip_rate_gspo": by_rollout(lambda delta: clipped(np.exp(delta.mean()))),
