@@ -1,15 +1,16 @@
-"""import and export beside the script that one would write instead: python -m benchmarks.formats [TOKENS]
+"""import and export beside DuckDB's COPY: python -m benchmarks.formats [TOKENS]
 
-Each side is a whole process. The scripts check nothing and keep only ids, tokens and logprobs.
+Each side is a whole process. DuckDB converts between JSONL and Parquet, and checks nothing.
 """
 
 import json
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,33 +22,7 @@ from rolltape.traces.trainer.log import TrainerLog
 from rolltape.traces.writer import TraceWriter
 
 PROMPT_TOKENS = 128
-TO_PARQUET = """
-import json, sys, pyarrow as pa, pyarrow.parquet as pq
-def flush(rows, writer):
-    table = pa.Table.from_pylist(rows)
-    writer = writer or pq.ParquetWriter(sys.argv[2], table.schema, compression="zstd")
-    writer.write_table(table)
-    rows.clear()
-    return writer
-rows, writer = [], None
-for line in open(sys.argv[1]):
-    row = json.loads(line)
-    if "token_loss_mask" in row:
-        kept = [n for n, generated in enumerate(row["token_loss_mask"][0]) if generated]
-        names = ("token_ids", "generation_logprobs", "prev_logprobs")
-        cut = {name: row[name][0][kept[0] : kept[-1] + 1] for name in names}
-        row = cut | {"prompt_token_ids": row["token_ids"][0][: kept[0]]}
-    rows.append(row)
-    if len(rows) == 1000:
-        writer = flush(rows, writer)
-(flush(rows, writer) if rows else writer).close()
-"""
-TO_JSONL = """
-import json, sys, pyarrow.parquet as pq
-with open(sys.argv[2], "w") as file:
-    for batch in pq.ParquetFile(sys.argv[1]).iter_batches(1000):
-        file.writelines(json.dumps(row) + "\\n" for row in batch.to_pylist())
-"""
+RUNS = 5
 DUCKDB = """
 import sys, duckdb
 how = "COMPRESSION zstd" if sys.argv[2].endswith("parquet") else "FORMAT json"
@@ -82,26 +57,34 @@ def nemo_lines(tokens: int, mean_length: int) -> Iterator[dict[str, Any]]:
         }
 
 
-def timed(*arguments: object) -> str:
+def timed(arguments: Sequence[object], output: Path) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU."""
+
     def cpu() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
+    shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
     started, used = time.perf_counter(), cpu()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return f"{time.perf_counter() - started:.1f} ({cpu() - used:.1f})"
+    subprocess.run([sys.executable, *map(str, [*arguments, output])], check=True, capture_output=True)
+    return time.perf_counter() - started, cpu() - used
+
+
+def race(name: str, ours: tuple[list[object], Path], duckdb: tuple[list[object], Path]) -> None:
+    """The two take turns, so that a busy machine slows both."""
+    runs = [[timed(*side) for side in (ours, duckdb)] for _ in range(RUNS)]
+    medians = np.median(runs, axis=0)
+    cells = [f"{clock:.2f} ({cpu:.2f})" for clock, cpu in medians]
+    clock, cpu = medians[1] / medians[0]
+    print(f"| {name} | {' | '.join(cells)} | {clock:.1f}× ({cpu:.1f}×) |", flush=True)
 
 
 def measure(name: str, lines: Iterator[dict[str, Any]], folder: Path) -> None:
-    dump, trace, table = folder / "dump.jsonl", folder / "trace", folder / "script.parquet"
+    dump, trace, table = folder / "dump.jsonl", folder / "trace", folder / "duckdb.parquet"
     with dump.open("w") as file:
         file.writelines(json.dumps(line) + "\n" for line in lines)
-    ours = timed("-m", "rolltape", "import", dump, "-o", trace)
-    script, duckdb = timed("-c", TO_PARQUET, dump, table), timed("-c", DUCKDB, dump, folder / "duckdb.parquet")
-    print(f"| import {name} | {dump.stat().st_size / 1e6:,.0f} | {ours} | {script} | {duckdb} |", flush=True)
+    race(f"Import {name}", (["-m", "rolltape", "import", dump, "-o"], trace), (["-c", DUCKDB, dump], table))
     if "NeMo" not in name:
-        ours = timed("-m", "rolltape", "export", trace, "-o", dump, "--force")
-        script, duckdb = timed("-c", TO_JSONL, table, dump), timed("-c", DUCKDB, table, dump)
-        print(f"| export {name} | | {ours} | {script} | {duckdb} |", flush=True)
+        race("Export them", (["-m", "rolltape", "export", trace, "-o"], dump), (["-c", DUCKDB, table], dump))
 
 
 def trainer_log(folder: Path, steps: int = 10, rows: int = 512, tokens: int = 1024) -> None:
@@ -130,7 +113,7 @@ def main() -> None:
         f"{tokens // 10:,} tokens with top-5": plain_lines(tokens // 10, 1000, top_k=5),
         f"{tokens // 4:,} tokens from NeMo-RL": nemo_lines(tokens // 4, 1000),
     }
-    print("| Seconds (CPU seconds) | JSONL, MB | rolltape | json and pyarrow | DuckDB COPY |\n|---|---|---|---|---|")
+    print("| Seconds (CPU seconds) | rolltape | DuckDB `COPY` | Speed-up |\n|---|--:|--:|--:|")
     for name, lines in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             measure(name, lines, Path(folder))

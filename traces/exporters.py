@@ -3,19 +3,18 @@
 import gzip
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from rolltape.traces.background import Background
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.json_lines import lines_of
+from rolltape.traces.output import new_file
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.schema import ROLLOUTS
 
@@ -41,21 +40,6 @@ def export(
         raise RolltapeError(f"cannot tell the format from the name {output}. End it in {', '.join(_SUFFIXES)}.")
     with new_file(output, force) as draft:
         (_write_parquet if draft.suffix == ".parquet" else _write_jsonl)(_parts(trace, progress), draft)
-
-
-@contextmanager
-def new_file(output: Path, force: bool) -> Iterator[Path]:
-    """Yields a draft, as private as a trace, that takes the place of `output` only if the block succeeds."""
-    if output.exists() and not output.is_file():
-        raise RolltapeError(f"{output} exists and is not a file. Choose another path.")
-    if output.exists() and not force:
-        raise RolltapeError(f"{output} exists. Choose another path, or pass --force to replace it.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.resolve().parent, prefix=".rolltape-") as scratch:
-        draft = Path(scratch) / output.name.lower()
-        draft.touch(0o600)
-        yield draft
-        draft.replace(output.resolve())
 
 
 def _parts(trace: Trace, progress: Callable[[int, int], None] | None) -> Iterator[_Part]:
@@ -87,18 +71,23 @@ def _brief(engine: Engine) -> dict[str, Any]:
 
 
 def _write_parquet(parts: Iterable[_Part], path: Path) -> None:
+    import pyarrow.parquet as pq  # slow to import
+
     texts = [column.name for column in _PARQUET if column.type == pa.string() and not column.name.endswith("id")]
     options = {"use_dictionary": texts, "write_statistics": False, "write_page_checksum": True}
-    with pq.ParquetWriter(path, _PARQUET, compression="zstd", **options) as file:
+    with pq.ParquetWriter(path, _PARQUET, compression="zstd", **options) as file, Background() as background:
         for batch, shared in parts:
             for name, kind in _SHARED:
                 value = json.dumps(shared[name]) if isinstance(shared.get(name), dict) else shared.get(name)
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, kind), len(batch)))
-            file.write_batch(batch.append_column("exact", pa.repeat(True, len(batch))))
+            background.run(file.write_batch, batch.append_column("exact", pa.repeat(True, len(batch))))
 
 
 def _write_jsonl(parts: Iterable[_Part], path: Path) -> None:
     # Arrow would gzip at the highest level, which takes ten times as long.
-    with gzip.open(path, "wb", 1) if path.suffix == ".gz" else pa.output_stream(path) as file:
+    with (
+        gzip.open(path, "wb", 1) if path.suffix == ".gz" else pa.output_stream(path) as file,
+        Background() as background,
+    ):
         for batch, shared in parts:
-            file.write(b"".join(lines_of(batch, shared)))
+            background.run(file.write, b"".join(lines_of(batch, shared)))

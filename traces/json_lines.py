@@ -4,6 +4,8 @@ import json
 import math
 from collections.abc import Iterator
 from functools import cache
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -26,24 +28,36 @@ _Columns = dict[str, list[Any]]
 
 
 def lines_of(batch: pa.RecordBatch, shared: dict[str, Any]) -> Iterator[bytes]:
-    columns = {name: values for name, values in _columns(batch).items() if any(value is not None for value in values)}
+    columns = _columns(batch)
     columns |= {name: [_json(value)] * len(batch) for name, value in shared.items() if value is not None}
-    for row in zip(*columns.values(), strict=True):
-        line = {name: value for name, value in zip(columns, row, strict=True) if value is not None}
+    gaps = {name: sum(map(is_, values, repeat(None))) for name, values in columns.items()}
+    names = [name for name in columns if gaps[name] < len(batch)]
+    with_gaps = [name for name in names if gaps[name]]
+    for row in zip(*(columns[name] for name in names), strict=True):
+        line = dict(zip(names, row, strict=True))
+        for name in with_gaps:
+            if line[name] is None:
+                del line[name]
         yield orjson.dumps(line, option=_AS_A_LINE)
 
 
 def _columns(batch: pa.RecordBatch) -> _Columns:
+    def used(*names: str) -> list[str]:
+        return [name for name in names if batch[name].null_count < len(batch)]
+
     columns = {"id": batch["id"].to_pylist()}
     columns |= {name: lists_of(batch[name]) for name in ("prompt_token_ids", "token_ids")}
-    columns |= {"logprobs": _floats(batch["logprobs"]), **_tops(batch), "entropies": _floats(batch["entropies"])}
-    columns |= _versions(batch)
-    columns |= {name: batch[name].to_pylist() for name in _AS_THEY_ARE}
-    columns |= {name: lists_of(batch[name]) for name in _INTEGER_LISTS}
+    columns["logprobs"] = _floats(batch["logprobs"])
+    columns |= _tops(batch) if used("top_ids") else {}
+    columns |= {name: _floats(batch[name]) for name in used("entropies")}
+    columns |= _versions(batch) if used("versions") else {}
+    columns |= {name: batch[name].to_pylist() for name in used(*_AS_THEY_ARE)}
+    columns |= {name: lists_of(batch[name]) for name in used(*_INTEGER_LISTS)}
     sampling = cache(lambda text, seed: _json(values) if (values := sampling_of(text, seed)) else None)
     columns["sampling"] = list(map(sampling, batch["sampling"].to_pylist(), batch["seed"].to_pylist()))
-    columns["lora"] = [text and _json(json.loads(text)) for text in batch["lora"].to_pylist()]
-    for name in ("reward", "time"):
+    for name in used("lora"):
+        columns[name] = [text and _json(json.loads(text)) for text in batch[name].to_pylist()]
+    for name in used("reward", "time"):
         columns[name] = [n if n is None or math.isfinite(n) else _json(n) for n in batch[name].to_pylist()]
     return columns
 

@@ -67,11 +67,8 @@ def to_batch(rollouts: Sequence[Rollout]) -> pa.RecordBatch:
     columns: dict[str, Any] = {name: [getattr(rollout, name) for rollout in rollouts] for name in _PLAIN_NAMES}
     columns["top_k"] = [rollout.top_k for rollout in rollouts]
     columns["lora"] = [json.dumps(rollout.lora) if rollout.lora else None for rollout in rollouts]
-    # The seed has its own column so that a trace holds few distinct sampling strings.
     columns["seed"] = [rollout.sampling.get("seed") for rollout in rollouts]
-    columns["sampling"] = [
-        json.dumps({name: value for name, value in rollout.sampling.items() if name != "seed"}) for rollout in rollouts
-    ]
+    columns["sampling"] = [sampling_text(rollout.sampling) for rollout in rollouts]
     for column in _ARRAY_FIELDS:
         columns[column.name] = _array_column(rollouts, column)
     batch = pa.RecordBatch.from_pydict(columns, ROLLOUTS)
@@ -109,6 +106,11 @@ def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
         for column in TOP_FIELDS:
             values[column.name] = values[column.name].reshape(-1, top_k) if top_k else None
         yield Rollout(**values)
+
+
+def sampling_text(sampling: dict[str, Any]) -> str:
+    """The seed has its own column so that a trace holds few distinct sampling strings."""
+    return json.dumps({name: value for name, value in sampling.items() if name != "seed"})
 
 
 def sampling_of(text: str | None, seed: int | None) -> dict[str, Any]:

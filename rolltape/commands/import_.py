@@ -32,8 +32,8 @@ def run(
 ) -> None:
     """Turn dumps into a trace.
 
-    Reads PipelineRL, NeMo-RL, prime-rl and slime dumps, logs of vLLM's HTTP API, `vllm run-batch` files, and
-    rolltape's JSONL and Parquet. A trainer's logprobs go to TRACE/trainer.
+    Reads PipelineRL, NeMo-RL, NeMo Gym, prime-rl and slime dumps, logs of vLLM's and SGLang's HTTP APIs,
+    `vllm run-batch` files, and rolltape's JSONL and Parquet. A trainer's logprobs go to TRACE/trainer.
 
     Example: rolltape import logs/train_data_step*.jsonl -o run --model Qwen/Qwen3-8B --temperature 1
     """

@@ -101,6 +101,68 @@ SLIME_SAMPLE = {
     "status": "truncated",
     "metadata": {"anything": {(1, 2): np.float32(3)}},
 }
+NEMO_GYM = {
+    "responses_create_params": {
+        "input": [{"role": "user", "content": [{"type": "input_text", "text": "question"}]}],
+        "temperature": 0.5,
+        "max_output_tokens": 9,
+        "metadata": {"extra_body": '{"seed": 4}'},
+    },
+    "response": {
+        "model": "policy_model",
+        "output": [
+            {"prompt_token_ids": [1, 2], "generation_token_ids": [3], "generation_log_probs": [-0.5]},
+            {"type": "function_call_output", "output": "tool"},
+            {"prompt_token_ids": [1, 2, 3, 4], "generation_token_ids": [5, 6], "generation_log_probs": [-1.0, -2.0]},
+        ],
+    },
+    "reward": 1.0,
+    "_ng_task_index": 7,
+    "_ng_rollout_index": 0,
+}
+GENERATE = {
+    "request": {"token_ids": [1, 2], "sampling_params": {"temperature": 0.5, "seed": 3, "logprobs": 0}},
+    "response": {
+        "request_id": "generate-1",
+        "choices": [
+            {
+                "index": 0,
+                "finish_reason": "stop",
+                "token_ids": [3, 4],
+                "logprobs": {"content": [{"token_id": 3, "logprob": -0.5}, {"token_id": 4, "logprob": -1.5}]},
+                "weight_versions": [
+                    {"version": "default", "start": 0, "end": 1},
+                    {"version": "step-7", "start": 1, "end": 2},
+                ],
+            }
+        ],
+    },
+}
+STREAM = {
+    "request": CHAT["request"] | {"stream": True},
+    "response": [
+        {"model": "m", "prompt_token_ids": [1, 2], "choices": [{"index": 0, "delta": {"role": "assistant"}}]},
+        {"choices": [{"index": 0, "delta": {}, "token_ids": [3], "logprobs": {"content": [{"logprob": -0.5}]}}]},
+        {"choices": [{"index": 0, "delta": {}, "token_ids": [4], "logprobs": {"content": [{"logprob": -1.5}]}}]},
+        {"choices": [{"index": 0, "delta": {}, "token_ids": None, "logprobs": None, "finish_reason": "stop"}]},
+        {"choices": [], "usage": {"completion_tokens": 2}},
+    ],
+}
+SGLANG = {
+    "request": {"input_ids": [1, 2], "sampling_params": {"temperature": 0.5, "max_new_tokens": 9, "regex": "a+"}},
+    "response": {
+        "text": "aa",
+        "output_ids": [3, 4],
+        "meta_info": {
+            "id": "abc",
+            "finish_reason": {"type": "length", "length": 2},
+            "completion_tokens": 2,
+            "weight_version": "5",
+            "output_token_logprobs": [[-0.5, 3, None], [-1.5, 4, None]],
+            "output_top_logprobs": [[[-0.5, 3, None]], [[-0.25, 9, None]]],
+        },
+    },
+}
 
 
 def write_lines(path, *lines):
@@ -120,6 +182,18 @@ def torch_zip(content):
         pickled = content if isinstance(content, bytes) else pickle.dumps(content, protocol=2)
         archive.writestr(zipfile.ZipInfo("0/data.pkl"), pickled)
     return buffer.getvalue()
+
+
+def write_slime_details(folder, steps=(3, 4)):
+    """What --dump-details leaves: each step's samples twice, and an evaluation that counts its samples from 0 again."""
+    trained = {"sample_index": 5, "tokens": SLIME_SAMPLE["tokens"], "response_lengths": 3, "loss_masks": [1, 1, 1]}
+    trained |= {"rollout_log_probs": SLIME_SAMPLE["rollout_log_probs"], "log_probs": [-0.5, -1.0, -2.125]}
+    files = {"rollout_data/{}.pt": SLIME_SAMPLE, "rollout_data/eval_{}.pt": SLIME_SAMPLE, "train_data/{}.pt": trained}
+    for step in steps:
+        for name, sample in files.items():
+            path = folder / name.format(step)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(torch_zip({"rollout_id": step, "samples": [sample]}))
 
 
 def listed(trace):

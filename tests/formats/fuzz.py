@@ -60,7 +60,7 @@ FULL = dumps.PLAIN | {
     },
 }
 LINES = [[FULL], [dumps.PIPELINERL], [dumps.NEMO_RL], [dumps.PRIME_RL], [dumps.COMPLETION], [dumps.CHAT]]
-LINES += [[dumps.BATCH_INPUT, dumps.BATCH_OUTPUT]]
+LINES += [[dumps.BATCH_INPUT, dumps.BATCH_OUTPUT], [dumps.NEMO_GYM], [dumps.GENERATE], [dumps.STREAM], [dumps.SGLANG]]
 
 
 def slots(value):

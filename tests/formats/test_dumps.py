@@ -1,11 +1,15 @@
 import copy
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
+from rolltape.analysis.comparison import compare
+from rolltape.replayer.checkpoints import checkpoints_of
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers import sink
 from rolltape.traces.importers.dumps import import_dumps
 from rolltape.traces.reader import Trace
 from tests.formats import dumps
@@ -144,3 +148,121 @@ def test_a_pickle_runs_no_code(tmp_path):
 def test_text_only_dumps_say_how_to_record(tmp_path, line):
     with pytest.raises(RolltapeError, match=r"line 1.*Text cannot be replayed.*rolltape record"):
         import_lines(tmp_path, line)
+
+
+def nemo_rl_with_top_p(top_p, rows=24, tokens=200):
+    """A healthy run: each side cuts its own rounding of the same logits to the nucleus, and 0 stands for -inf."""
+    random = np.random.default_rng(0)
+    for row in range(rows):
+        logits = -np.sort(random.exponential(2, (tokens, 40)).cumsum(axis=1) * random.uniform(0.1, 2, (tokens, 1)))
+        sides = []
+        for _ in range(2):
+            odds = np.exp((noisy := logits + random.normal(0, 0.03, logits.shape)) - noisy.max(axis=1, keepdims=True))
+            odds /= odds.sum(axis=1, keepdims=True)
+            odds *= (odds[:, None] * (odds[:, None] > odds[:, :, None])).sum(axis=2) < top_p
+            sides.append(odds / odds.sum(axis=1, keepdims=True))
+        ids = (sides[0].cumsum(axis=1) > random.random((tokens, 1))).argmax(axis=1)
+        engine, trainer = (side[np.arange(tokens), ids] for side in sides)
+        yield {
+            "idx": row,
+            "token_ids": [[1, *ids.tolist()]],
+            "token_loss_mask": [[0] + [1] * tokens],
+            "generation_logprobs": [[0.0, *np.log(engine).tolist()]],
+            "prev_logprobs": [[0.0, *np.log(np.where(trainer > 0, trainer, 1)).tolist()]],
+        }
+
+
+@pytest.mark.parametrize(
+    ("top_p", "sampling", "finding"),
+    [(0.8, {"top_p": 0.8}, "edge-flip"), (0.95, {"top_p": 0.95}, "edge-flip"), (0.95, {}, "unknown-logprobs")],
+)
+def test_a_healthy_nemo_rl_run_with_top_p_is_at_parity(tmp_path, top_p, sampling, finding):
+    said = []
+    import_lines(
+        tmp_path, *nemo_rl_with_top_p(top_p), sampling=sampling | {"temperature": 1}, model="m", say=said.append
+    )
+    summary = compare(tmp_path / "trace", tmp_path / "trace" / "trainer").summary
+    assert summary.verdict == "parity"
+    assert finding in [found.code for found in summary.findings]
+    assert ["--set top_p" in remark for remark in said] == ([] if sampling else [True])
+
+
+def test_a_true_zero_from_nemo_rl_is_kept(tmp_path):
+    line = dumps.NEMO_RL | {"prev_logprobs": [[0.0, 0.0, -0.5, 0.0, 0.0, -2.0, 0.0, 0.0, 0.0]]}
+    import_lines(tmp_path, line, sampling={"top_k": 2})
+    assert [found[3] for found in listed(Trace(tmp_path / "trace" / "trainer"))] == [[-0.5, -np.inf], [-2.0, 0.0]]
+
+
+@pytest.mark.parametrize(("logprob", "warns"), [(0.0, False), (-9.0, True)])
+def test_rows_that_nemo_rl_masked_are_not_compared(tmp_path, logprob, warns):
+    masked, said = dumps.NEMO_RL | {"idx": 1, "sample_loss_mask": [0.0], "prev_logprobs": [[logprob] * 9]}, []
+    import_lines(tmp_path, dumps.NEMO_RL, masked, sampling={"temperature": 1}, model="m", say=said.append)
+    summary = compare(tmp_path / "trace", tmp_path / "trace" / "trainer").summary
+    assert (summary.tokens, summary.metrics["max_abs_diff"]) == (4, 0.125)
+    assert ["2 rollouts that NeMo-RL masked" in remark for remark in said] == [True] * warns
+
+
+def test_a_nan_from_prime_rls_trainer_diverges(tmp_path):
+    line = dumps.PRIME_RL | {"inference_logprobs": [0, 0, -0.75, -1], "trainer_logprobs": [0, 0, -0.75, None]}
+    import_lines(tmp_path, line)
+    assert compare(tmp_path / "trace", tmp_path / "trace" / "trainer").verdict == "diverged"
+
+
+def test_pipelinerls_versions_lead_to_its_checkpoints(tmp_path):
+    dump = write_lines(tmp_path / "streams/actor/0/0/0.jsonl", dumps.PIPELINERL)
+    write_lines(tmp_path / "finetune/summary.json", {"samples": 10240, "completed_steps": 10})
+    (checkpoint := tmp_path / "finetune/intermediate/4").mkdir(parents=True)
+    [source] = import_dumps(dump, tmp_path / "trace").sources
+    assert checkpoints_of(f"{checkpoint.parent}/{{label}}", [4096], source.events) == {4096: str(checkpoint)}
+
+
+def test_nemo_gym(tmp_path):
+    without_ids = dumps.NEMO_GYM | {"response": {"output": [{"generation_token_ids": []}]}}
+    trace = import_lines(tmp_path, dumps.NEMO_GYM, without_ids)
+    assert listed(trace) == [("7/0/turn0", [1, 2], [3], [-0.5]), ("7/0/turn1", [1, 2, 3, 4], [5, 6], [-1.0, -2.0])]
+    rollout = next(trace.rollouts())
+    assert (rollout.sampling, rollout.reward) == ({"temperature": 0.5, "max_tokens": 9, "seed": 4}, 1)
+    assert (rollout.group, rollout.unreplayable, trace.engine.model, sum(trace.dropped.values())) == (
+        "7",
+        None,
+        None,
+        1,
+    )
+    with pytest.raises(RolltapeError, match="return_token_id_information"):
+        import_lines(tmp_path, without_ids)
+
+
+@pytest.mark.parametrize("folders", [["."], ["train_data", "rollout_data"]])
+def test_slimes_two_dumps_give_each_sample_once(tmp_path, folders):
+    dumps.write_slime_details(tmp_path / "details")
+    trace = import_dumps([tmp_path / "details" / folder for folder in folders], tmp_path / "trace")
+    assert [rollout.id for rollout in trace.rollouts()] == ["3/5", "eval_3/5", "4/5", "eval_4/5"]
+    assert {(r.group, r.finish_reason, r.versions[0]) for r in trace.rollouts()} == {("2", "length", 4)}
+    trainer = Trace(tmp_path / "trace" / "trainer")
+    assert [(r.id, r.logprobs[-1]) for r in trainer.rollouts()] == [("3/5", -2.125), ("4/5", -2.125)]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.zip", "zip"), ("a.tar.gz", "gztar"), ("a.tar", "tar")])
+def test_an_archive_is_called_one(tmp_path, name, kind):
+    write_lines(tmp_path / "logs" / "dump.jsonl", dumps.PLAIN)
+    shutil.make_archive(tmp_path / "a", kind, tmp_path / "logs")
+    with pytest.raises(RolltapeError, match=r"is an archive\. Unpack it"):
+        import_dumps(tmp_path / name, tmp_path / "trace")
+
+
+def test_too_many_engines_are_refused_before_any_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(sink, "TraceWriter", lambda *_: pytest.fail("a writer was made"))
+    with pytest.raises(RolltapeError, match="over 4,096 engines"):
+        import_lines(tmp_path, *(dumps.PLAIN | {"id": number, "model": f"m{number}"} for number in range(5000)))
+
+
+def test_each_warning_comes_once_and_says_what_to_do(tmp_path):
+    lines = [dumps.PLAIN | {"id": number, "sampling": {"top_p": 0.5}} for number in range(3)]
+    lines.append(dumps.PLAIN | {"logprobs": [None, None], "model": "m"})
+    dump = write_lines(tmp_path / "dump.jsonl", *lines)
+    assert cli("import", dump, "-o", tmp_path / "run", "--set", "top_p=0.9").stderr.splitlines()[:-1] == [
+        "warning: The dump gives another `top_p` than the options for 3 rollouts, and was followed. Check the option.",
+        "warning: No temperature is known for 4 rollouts, and replay and diagnose need it. Pass --temperature.",
+        "warning: No model is named for 3 rollouts. Replay needs it, as does view to show text. Pass --model.",
+        "warning: No logprob is known for 1 rollout, so diff has nothing to compare. Have the engine return logprobs.",
+    ]

@@ -28,7 +28,7 @@ def identity(rollout):
 
 @pytest.mark.parametrize(
     ("files", "count", "with_top", "dropped"),
-    [("http.jsonl", 11, 7, {"the request failed": 1}), ("batch_*.jsonl", 3, 2, {})],
+    [("http.jsonl", 17, 12, {"the request failed": 1}), ("batch_*.jsonl", 3, 2, {})],
 )
 def test_an_import_equals_the_recording(written, tmp_path, files, count, with_top, dropped):
     recorded = {identity(rollout): rollout for rollout in Trace(written / "recorded").rollouts()}

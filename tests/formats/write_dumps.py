@@ -6,13 +6,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urljoin
 
 import requests
 import torch
 
 FOLDER, MODEL = Path(sys.argv[1]), sys.argv[2]
 ENGINE = ["--model", MODEL, "--dtype", "float32", "--enforce-eager", "--max-model-len", "256"]
-COMMON = {"model": MODEL, "max_tokens": 6, "temperature": 1.5}
+SAMPLING = {"max_tokens": 6, "temperature": 1.5}
+COMMON = {"model": MODEL} | SAMPLING
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 AS_IDS = {"return_tokens_as_token_ids": True}
 WITH_IDS = {"return_token_ids": True}
 CHAT = {"messages": [{"role": "user", "content": "Name a fish."}], "logprobs": True, "top_logprobs": 3} | WITH_IDS
@@ -21,6 +24,10 @@ REQUESTS = [
     ("completions", {"prompt": [[5, 6, 7], [8]], "n": 2, "seed": 20, "logprobs": 0} | AS_IDS),
     ("completions", {"prompt": [5, 6, 7, 8], "echo": True, "seed": 30, "logprobs": 1} | AS_IDS),
     ("chat/completions", CHAT | AS_IDS | {"n": 2, "seed": 40, "top_p": 0.9}),
+    ("chat/completions", CHAT | AS_IDS | {"n": 2, "seed": 80} | STREAM),
+    ("completions", {"prompt": ["The sea", "A train is"], "seed": 90, "logprobs": 3} | WITH_IDS | AS_IDS | STREAM),
+    ("completions", {"prompt": [5, 6, 7, 8], "echo": True, "seed": 100, "logprobs": 1} | AS_IDS | STREAM),
+    ("../inference/v1/generate", {"token_ids": [5, 6], "sampling_params": SAMPLING | {"seed": 110, "logprobs": 3}}),
     ("chat/completions", CHAT | {"seed": 50, "max_tokens": 9999}),
 ]
 
@@ -38,8 +45,9 @@ def http_log():
         for path, body in REQUESTS:
             while server.poll() is None:
                 try:
-                    response = requests.post(f"http://127.0.0.1:{port}/v1/{path}", json=COMMON | body)
-                    yield {"request": COMMON | body, "response": response.json()}
+                    sent = body if "sampling_params" in body else COMMON | body
+                    response = requests.post(urljoin(f"http://127.0.0.1:{port}/v1/", path), json=sent)
+                    yield {"request": sent, "response": response.text if "stream" in body else response.json()}
                     break
                 except requests.ConnectionError:
                     time.sleep(0.5)

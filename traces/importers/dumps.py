@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rolltape.traces.background import Background
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.destination import Destination
 from rolltape.traces.importers.files import find_files
 from rolltape.traces.importers.reading import Reading
+from rolltape.traces.importers.recognition import all_formats
 from rolltape.traces.importers.record import Record
 from rolltape.traces.importers.settings import SAMPLING_NAMES, read_engine, read_sampling
 from rolltape.traces.output import new_trace
@@ -50,9 +52,9 @@ def import_dumps(
     output = Path(output)
     if force and any(file.path.resolve().is_relative_to(output.resolve()) for file in found):
         raise RolltapeError(f"{output} holds a file to import, which --force would delete. Choose another output.")
-    with new_trace(output, force) as draft:
-        destination = Destination(draft, supplied, engine, trainer)
-        remarks = Reading(destination, salvage, progress).read(found)
+    with new_trace(output, force) as draft, Background() as background:
+        destination = Destination(draft, supplied, engine, trainer, background)
+        remarks = Reading(destination, all_formats(supplied), salvage, progress).read(found)
         remarks += destination.close()
     for remark in remarks:
         say(remark)

@@ -34,7 +34,15 @@ def find_files(patterns: Sequence[str]) -> list[File]:
             raise RolltapeError(f"{pattern} holds no .jsonl, .parquet or .pt files. Name the files to import.")
         for file in sorted(files, key=lambda file: _natural_order(file.path)):
             found.setdefault(file.path.resolve(), file)
-    return list(found.values())
+    return sorted(found.values(), key=_slime_step)
+
+
+def _slime_step(file: File) -> int:
+    """slime's two dumps of one step are read together, wherever they lie. Other files keep their order."""
+    if file.path.suffix.lower() != ".pt":
+        return -1
+    numbers = re.findall(r"[0-9]+", file.path.name)[:1] or re.findall(r"[0-9]+", str(file.path))
+    return int(numbers[-1]) if numbers else 0
 
 
 def _dumps_under(path: Path) -> list[File]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.importers.record import Record
@@ -36,6 +37,16 @@ class Imported:
     trainer: Rollout | None = None  # the same tokens as the trainer scored them
     writer: int = 0
     notes: TraceNotes | None = None
+    labels: dict[int, str] = field(default_factory=dict)  # the trainer's names for its weight versions
+
+
+@dataclass(frozen=True)
+class ImportedBatch:
+    """Many rollouts of one engine, one for each line, with an empty id where the dump has none."""
+
+    batch: pa.RecordBatch
+    engine: Engine
+    writer: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,16 @@ class Dropped:
     """A record that holds no rollout. The trace counts these by reason."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A warning about one rollout. It is printed once, with the count of such rollouts in place of {rollouts}."""
+
+    text: str
+
+
+Found = Imported | Dropped | Remark
 
 
 class Format(ABC):
@@ -55,7 +76,15 @@ class Format(ABC):
         """Whether a file that starts with this record is in this format."""
 
     @abstractmethod
-    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]: ...
+    def read(self, record: Record, path: Path) -> Iterator[Found]: ...
+
+    def read_together(self, lines: list[bytes]) -> ImportedBatch | None:
+        """A quicker way than `read` for each, where the format has one and it suits these lines."""
+        return None
+
+    def finish(self) -> Iterator[Found]:
+        """What the format still holds back once every file has been read."""
+        yield from ()
 
 
 def one_version(version: int | None) -> dict[str, Any]:

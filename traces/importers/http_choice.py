@@ -28,11 +28,12 @@ def read_choice(choice: Record, request: Record, echoed: int) -> dict[str, Any]:
     values, unknown = columns.floats("token_logprobs", len(token_ids))
     found = {"token_ids": token_ids, "logprobs": values, "unknown": unknown}
     listed = columns.items("top_logprobs")
-    if len(listed) != len(token_ids) or not any(listed):
+    # With `logprob_token_ids`, the lists hold the tokens that were asked for, however unlikely.
+    if len(listed) != len(token_ids) or not any(listed) or request.values.get("logprob_token_ids"):
         return found
     try:
         tops = list(map(_chat_top, listed, token_ids.tolist())) if is_chat else _completion_tops(listed, request)
-    except _TextTokenError:
+    except _UnknownIdError:
         return found
     except (TypeError, KeyError, AttributeError, OverflowError):
         logprobs.fail("top_logprobs", "must give a token and a logprob for each entry")
@@ -44,8 +45,9 @@ def _chat_columns(logprobs: Record) -> Record:
     content = logprobs.items("content")
     if not {dict}.issuperset(map(type, content)):
         logprobs.fail("content", "must be a list of objects")
-    names = {"tokens": "token", "token_logprobs": "logprob", "top_logprobs": "top_logprobs"}
+    names = {"token_logprobs": "logprob", "top_logprobs": "top_logprobs"}
     columns = {column: [token.get(name) for token in content] for column, name in names.items()}
+    columns["tokens"] = list(map(_token_of, content))
     return Record(columns, logprobs.place, f"{logprobs.prefix}content as ")
 
 
@@ -56,21 +58,28 @@ def _completion_columns(logprobs: Record, echoed: int) -> Record:
 
 def _token_ids(choice: Record, tokens: list[Any] | None) -> Array:
     if not choice.has("token_ids") and tokens is not None:
-        with suppress(_TextTokenError, AttributeError):
+        with suppress(_UnknownIdError, AttributeError):
             choice = choice.holding("token_ids", list(map(_token_id, tokens)))
     if not choice.has("token_ids"):
         choice.fail("token_ids", f"is missing. {ASK_FOR_IDS}")
     return choice.integers("token_ids")
 
 
-class _TextTokenError(Exception):
-    """A token is given as text, and its id is unknown."""
+class _UnknownIdError(Exception):
+    """A token's id is unknown, as when it is given as text."""
 
 
-def _token_id(token: str) -> int:
+def _token_of(entry: dict[str, Any]) -> Any:
+    """/inference/v1/generate gives a token's id where chat gives its text."""
+    return entry.get("token") if entry.get("token_id") is None else entry["token_id"]
+
+
+def _token_id(token: str | int) -> int:
+    if isinstance(token, int):
+        return token
     digits = token.removeprefix(_ID_PREFIX)
     if digits == token or not digits.isdecimal() or len(digits) > 10:
-        raise _TextTokenError
+        raise _UnknownIdError
     return int(digits)
 
 
@@ -85,7 +94,11 @@ def _completion_tops(listed: list[Any], request: Record) -> list[Any]:
 
 def _chat_top(listed: Any, sampled: int) -> list[tuple[int, float]]:
     """vLLM lists the sampled token first and then cuts to k. If it is the least likely, it may not be in the top k."""
-    top = [(_token_id(entry["token"]), entry["logprob"]) for entry in listed or []]
+    top = [(_token_id(_token_of(entry)), entry["logprob"]) for entry in listed or []]
+    if len(dict(top)) < len(top):
+        raise _UnknownIdError  # /inference/v1/generate in vLLM 0.18 gives every entry the sampled token's id
+    if top and type(rank := listed[0].get("rank")) is int:
+        return top if rank <= len(top) else top[1:]
     if top and top[0][0] == sampled and all(value > top[0][1] for _, value in top[1:]):
         unlisted = 1 - sum(math.exp(value) for _, value in top)
         return top if math.exp(top[0][1]) >= unlisted else top[1:]

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,8 +12,11 @@ import pyarrow as pa
 
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.record import Record
+from rolltape.traces.writer import BATCH_ROLLOUTS, BATCH_TOKENS
 
 MAX_LINE_BYTES = 256 * 2**20
+# About one batch of the trace: a prompt's token takes 8 bytes of JSON, and a generated one 28.
+_STRETCH_BYTES = 10 * BATCH_TOKENS
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 _BLANK = object()
 
@@ -21,17 +25,46 @@ class CutOffError(RolltapeError):
     """A file ends in mid-line, as after a crash. All that came before is sound."""
 
 
-def json_records(path: Path, file: BinaryIO) -> Iterator[Record]:
-    """One record for a line that holds an object, and one for each object of a line that holds a list."""
-    for number, line in _lines(path, file):
-        place = f"{path}, line {number}"
-        value = _BLANK if line.isspace() else _parse(line, place)
-        if isinstance(value, dict):
-            yield Record(value, place)
-        elif isinstance(value, list):
-            yield from Record({"": value}, place).children("")
-        elif value is not _BLANK:
-            raise RolltapeError(f"{place}: each line must hold a JSON object.")
+@dataclass(frozen=True)
+class Lines:
+    """A stretch of a file, not yet parsed."""
+
+    path: Path
+    first: int  # the first line's number
+    texts: list[bytes]
+
+    def places(self) -> list[str]:
+        start = f"{self.path}, line "
+        return [f"{start}{number}" for number in range(self.first, self.first + len(self.texts))]
+
+    def records(self) -> Iterator[Record]:
+        """One record for a line that holds an object, and one for each object of a line that holds a list."""
+        for line, place in zip(self.texts, self.places(), strict=True):
+            value = _BLANK if line.isspace() else _parse(line, place)
+            if isinstance(value, dict):
+                yield Record(value, place)
+            elif isinstance(value, list):
+                yield from Record({"": value}, place).children("")
+            elif value is not _BLANK:
+                raise RolltapeError(f"{place}: each line must hold a JSON object.")
+
+
+def json_stretches(path: Path, file: BinaryIO) -> Iterator[Lines]:
+    """The first line comes by itself: it tells the format, and may describe the whole trace."""
+    first, texts, size = 1, [], 0
+    try:
+        for number, line in _lines(path, file):
+            texts.append(line)
+            size += len(line)
+            if number == 1 or size >= _STRETCH_BYTES or len(texts) == BATCH_ROLLOUTS:
+                yield Lines(path, first, texts)
+                first, texts, size = number + 1, [], 0
+    except RolltapeError:
+        if texts:
+            yield Lines(path, first, texts)
+        raise
+    if texts:
+        yield Lines(path, first, texts)
 
 
 def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:

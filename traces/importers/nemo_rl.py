@@ -1,38 +1,98 @@
 """NeMo-RL's train_data_step{N}.jsonl: each line is a padded batch of one, with both sides' logprobs."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
-from rolltape.traces.importers.episode import Episode
-from rolltape.traces.importers.format import Dropped, Format, Imported
+from rolltape.traces.importers.episode import Episode, Logprobs
+from rolltape.traces.importers.format import Format, Found, Imported, Remark
 from rolltape.traces.importers.record import Record
 
 _ENGINE = Engine()  # NeMo-RL has several back ends, and the dump does not name one
+# A token that top-p or top-k can cut off is not the likeliest, so it holds at most half of the probability.
+_LIKELIEST_ABOVE = math.log(0.5)
+# NeMo-RL's guide takes a token_mult_prob_error above this for a fault.
+_HEALTHY_ERROR = 1.05
+
+_CUT_OFF = Remark(
+    "NeMo-RL wrote 0 for tokens outside the trainer's top-p or top-k in {rollouts}. They are stored as unknown. "
+    "Pass the run's setting, as in --set top_p=0.9, so that diff allows for it."
+)
+_NOT_SCORED = Remark(
+    "NeMo-RL wrote only zeros as the trainer's logprobs of {rollouts}. To compare the trainer with the engine, "
+    "run it without force_on_policy_ratio."
+)
+_MASKED_MISMATCH = Remark(
+    f"The token_mult_prob_error is above {_HEALTHY_ERROR} in {{rollouts}} that NeMo-RL masked out of its loss, "
+    "and that diff therefore leaves out. Replay the engine's trace to see which side is at fault."
+)
 
 
 class NemoRL(Format):
     name = "NeMo-RL"
 
+    def __init__(self, sampling: Mapping[str, Any]) -> None:
+        self._cuts_off = sampling.get("top_p", 1) < 1 or sampling.get("top_k", 0) > 0
+
     def recognises(self, record: Record) -> bool:
         return record.has("generation_logprobs")
 
-    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]:
+    def read(self, record: Record, path: Path) -> Iterator[Found]:
         record = _unbatched(record)
         token_ids = record.integers("token_ids")
         padded = len(token_ids)
         generated = record.flags("token_loss_mask", padded).copy()
         if record.has("input_lengths"):
             generated[record.integer("input_lengths", high=padded) :] = False
-        trainer = record.floats("prev_logprobs", padded) if record.has("prev_logprobs") else None
-        # With force_on_policy_ratio the trainer computes none, and the dump holds zeros.
-        if trainer and not trainer[0].any():
-            trainer = None
+        engine, trainer = record.floats("generation_logprobs", padded), None
+        if record.has("prev_logprobs"):
+            trainer = record.floats("prev_logprobs", padded)
+            # With force_on_policy_ratio the trainer computes none, and the dump holds zeros.
+            trainer = self._without_placeholders(trainer, engine[0], generated) if trainer[0].any() else None
+
+        is_masked = _weight(record) == 0
+        if record.has("prev_logprobs") and not trainer and not is_masked:
+            yield _NOT_SCORED
         # With dynamic sampling, `rewards` also covers samples that were left out, and does not line up.
         reward = record.number("filtered_rewards" if record.has("filtered_rewards") else "rewards")
         name = "/".join(filter(None, [path.name.partition(".")[0].removeprefix("train_data_"), record.label("idx")]))
-        episode = Episode(token_ids, generated, record.floats("generation_logprobs", padded), trainer)
-        yield from episode.rollouts(record, name, _ENGINE, reward=reward)
+        for found in Episode(token_ids, generated, engine, trainer).rollouts(record, name, _ENGINE, reward=reward):
+            if isinstance(found, Imported) and found.trainer:
+                if is_masked:
+                    if _error(found.rollout.logprobs, found.trainer.logprobs) > _HEALTHY_ERROR:
+                        yield _MASKED_MISMATCH
+                    found.trainer = None
+                elif found.trainer.unknown is not None and not self._cuts_off:
+                    yield _CUT_OFF
+            yield found
+
+    def _without_placeholders(self, trainer: Logprobs, engine: Array, generated: Array) -> Logprobs:
+        """NeMo-RL writes 0 for -inf. A true 0, of a token that was the only one kept, is likely for the engine too."""
+        values, unknown = trainer
+        placeholders = (values == 0) & (engine < _LIKELIEST_ABOVE) & generated
+        if not placeholders.any():
+            return trainer
+        # Without the setting, a comparison could not tell the edge of the kept set from a fault.
+        if self._cuts_off:
+            return np.where(placeholders, np.float32(-np.inf), values), unknown
+        return np.where(placeholders, np.float32(np.nan), values), placeholders | (unknown is not None and unknown)
+
+
+def _weight(record: Record) -> float | None:
+    mask = record.values.get("sample_loss_mask")
+    return float(mask) if isinstance(mask, bool) else record.number("sample_loss_mask")
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _error(engine: Array, trainer: Array) -> float:
+    sizes = np.abs(trainer - engine)
+    sizes = sizes[np.isfinite(sizes)]
+    return float(np.exp(sizes).mean()) if len(sizes) else 1.0
 
 
 def _unbatched(record: Record) -> Record:
@@ -40,7 +100,7 @@ def _unbatched(record: Record) -> Record:
     for name in ("token_ids", "token_loss_mask", "generation_logprobs", "prev_logprobs"):
         if len(batch := record.items(name)) == 1 and isinstance(batch[0], list):
             values[name] = batch[0]
-    for name in ("input_lengths", "rewards", "filtered_rewards"):
+    for name in ("input_lengths", "rewards", "filtered_rewards", "sample_loss_mask"):
         if hasattr(values.get(name), "__len__") and len(batch := record.items(name)) == 1:
             values[name] = batch[0]
-    return Record(values, record.place, record.prefix)
+    return record.with_values(values)

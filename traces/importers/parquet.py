@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rolltape.traces.columns import lists_of
 from rolltape.traces.errors import RolltapeError
@@ -40,6 +39,8 @@ def parquet_records(path: Path, file: BinaryIO) -> Iterator[Record]:
 
 
 def _rows(path: Path, file: BinaryIO) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet as pq  # slow to import
+
     try:
         table = pq.ParquetFile(file, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False)
         for batch in table.iter_batches(_batch_rows(path), use_threads=False):

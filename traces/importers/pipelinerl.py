@@ -1,11 +1,13 @@
 """PipelineRL's streams/actor/…/0.jsonl: each line is one group, a list of TrainingText."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rolltape.traces.engine import Engine
 from rolltape.traces.importers.episode import HAS_IMAGES, Episode, spread
-from rolltape.traces.importers.format import Dropped, Format, Imported, one_version
+from rolltape.traces.importers.format import Format, Found, Imported, one_version
 from rolltape.traces.importers.record import Record
 
 _MASKED = -100
@@ -15,17 +17,21 @@ _ENGINE = Engine(name="vllm")
 class PipelineRL(Format):
     name = "PipelineRL"
 
+    def __init__(self) -> None:
+        self._step_sizes: dict[Path, int | None] = {}  # by dump
+
     def recognises(self, record: Record) -> bool:
         return record.has("input_ids", "labels") and not record.values.keys().isdisjoint({"logprobs", "n_predicted"})
 
-    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]:
+    def read(self, record: Record, path: Path) -> Iterator[Found]:
         token_ids = record.integers("input_ids")
         generated = record.integers("labels", len(token_ids), low=_MASKED) != _MASKED
         logprobs = spread(record.floats("logprobs", int(generated.sum())), generated)
         metadata, group = record.child("metadata"), record.label("group_id")
         parts = [group, metadata.label("rollout_index"), metadata.label("step_index")]
         finished = record.typed("finished", "true or false", bool)
-        yield from Episode(token_ids, generated, logprobs).rollouts(
+        version = metadata.integer("model_version")
+        rollouts = Episode(token_ids, generated, logprobs).rollouts(
             record,
             "/".join(filter(None, parts)) or "rollout",
             _ENGINE,
@@ -34,5 +40,26 @@ class PipelineRL(Format):
             finish_reason=None if finished is None else "stop" if finished else "length",
             unreplayable=HAS_IMAGES if record.has("visual_features") else None,
             # The version when the rollout began: the dump does not say where a later update fell.
-            **one_version(metadata.integer("model_version")),
+            **one_version(version),
         )
+        for found in rollouts:
+            if isinstance(found, Imported) and version is not None:
+                found.labels = self._labels(version, path)
+            yield found
+
+    def _labels(self, version: int, path: Path) -> dict[int, str]:
+        """A version counts the samples trained on, and a checkpoint is named by its step."""
+        if path not in self._step_sizes:
+            self._step_sizes[path] = _samples_per_step(path)
+        size = self._step_sizes[path]
+        return {version: str(version // size)} if size and version % size == 0 else {}
+
+
+def _samples_per_step(dump: Path) -> int | None:
+    """From the summary that the trainer leaves beside the streams."""
+    for streams in (folder for folder in dump.absolute().parents if folder.name == "streams"):
+        with suppress(OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+            summary = json.loads((streams.parent / "finetune" / "summary.json").read_bytes())
+            size, left_over = divmod(summary["samples"], summary["completed_steps"])
+            return None if left_over else int(size)
+    return None

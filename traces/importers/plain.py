@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from rolltape.traces.engine import Engine, Event
-from rolltape.traces.importers.format import Format, Imported, TraceNotes, WriterNotes, one_version
+from rolltape.traces.errors import RolltapeError
+from rolltape.traces.importers.format import Format, Imported, ImportedBatch, TraceNotes, WriterNotes, one_version
+from rolltape.traces.importers.plain_batch import read_batch
 from rolltape.traces.importers.record import INT32_MAX, Record
 from rolltape.traces.importers.settings import read_engine, read_sampling
 from rolltape.traces.importers.top import padded_top, read_top
@@ -40,6 +42,15 @@ class Plain(Format):
     def read(self, record: Record, path: Path) -> Iterator[Imported]:
         notes = _notes(record.child("trace")) if record.has("trace") else None
         yield Imported(_rollout(record), self._engine(record), writer=record.integer("writer") or 0, notes=notes)
+
+    def read_together(self, lines: list[bytes]) -> ImportedBatch | None:
+        if (found := read_batch(lines)) is None:
+            return None
+        batch, shared = found
+        try:
+            return ImportedBatch(batch, self._engine(shared), shared.integer("writer") or 0)
+        except RolltapeError:
+            return None  # `read` names the line
 
     def _engine(self, record: Record) -> Engine:
         given, model = record.child("engine"), record.text("model")
@@ -95,11 +106,7 @@ def _notes(trace: Record) -> TraceNotes:
     for name in ("skipped", "not_reproduced"):
         if name in replay.values:
             _counts(replay.require(name).child(name))
-    return TraceNotes([_writer_notes(writer) for writer in trace.children("writers")], _without_credentials(replay))
-
-
-def _without_credentials(replay: Record) -> dict[str, Any]:
-    return replay.free_form() | ({"source": scrub(replay.text("source"))} if replay.has("source") else {})
+    return TraceNotes([_writer_notes(writer) for writer in trace.children("writers")], replay.free_form())
 
 
 def _writer_notes(writer: Record) -> WriterNotes:

@@ -30,11 +30,13 @@ class PrimeRL(Format):
             if record.has("ref_kl_weights"):
                 sampled |= record.floats("ref_kl_weights", length)[0] > 0
             generated = generated & sampled
+        # prime-rl writes null for NaN and for infinities. From the trainer, either is a fault.
+        trainer = (record.floats("trainer_logprobs", length)[0], None) if record.has("trainer_logprobs") else None
         episode = Episode(
             token_ids,
             generated,
             record.floats("inference_logprobs", length),
-            record.floats("trainer_logprobs", length) if record.has("trainer_logprobs") else None,
+            trainer,
             record.floats("entropy", length, logprobs=False)[0] if record.has("entropy") else None,
         )
         parts = [f"{prefix}{record.label(name)}" for name, prefix in _NAME_PARTS.items() if record.has(name)]

@@ -1,24 +1,24 @@
 """Takes the files of an import one after another, each through its format."""
 
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.destination import Destination
 from rolltape.traces.importers.files import File
-from rolltape.traces.importers.format import Dropped
-from rolltape.traces.importers.jsonl import CutOffError
-from rolltape.traces.importers.recognition import NoRolloutsError, all_formats, recognise, records
+from rolltape.traces.importers.format import Dropped, Format, Found, Remark
+from rolltape.traces.importers.jsonl import CutOffError, Lines
+from rolltape.traces.importers.recognition import NoRolloutsError, contents, recognise
+from rolltape.traces.importers.record import Record
 from rolltape.traces.importers.run_batch import BatchOutput
-
-_PROGRESS_RECORDS = 64
 
 
 class Reading:
-    def __init__(self, destination: Destination, salvage: bool, progress: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, destination: Destination, formats: list[Format], salvage: bool, progress: Callable[[int, int], None]
+    ) -> None:
         self._destination, self._salvage, self._progress = destination, salvage, progress
-        self._formats = all_formats()
+        self._formats = formats
         self._done = self._total = 0
         self._seen: set[str] = set()
         self._passed_over: list[str] = []
@@ -28,11 +28,18 @@ class Reading:
         postponed = [file for file in files if not self._read(file, may_postpone=file.path.is_file())]
         for file in postponed:
             self._read(file, may_postpone=False)
+        for source in self._formats:
+            self._take(source.finish(), Record({}, source.name), source)
         if not self._destination.places:
             reasons = [*self._destination.sink.dropped, *(f"only {name}" for name in self._seen), *self._passed_over]
             raise RolltapeError(f"found no rollouts to import: {[*reasons, 'all is blank'][0].rstrip('.')}.")
-        more = f" The same goes for {len(self._passed_over) - 1:,} more files." if self._passed_over[1:] else ""
-        return [f"passed over: {reason}{more}" for reason in self._passed_over[:1]]
+        if not self._passed_over:
+            return []
+        more = f" and {len(self._passed_over) - 1:,} more" if self._passed_over[1:] else ""
+        return [
+            f"Passed over a file{more} with no rollouts: {self._passed_over[0].partition('. ')[0].rstrip('.')}. "
+            "If a file should hold some, import it by itself to see why it does not."
+        ]
 
     def _read(self, file: File, may_postpone: bool) -> bool:
         try:
@@ -50,21 +57,29 @@ class Reading:
         return True
 
     def _read_records(self, path: Path, may_postpone: bool) -> bool:
-        with path.open("rb", buffering=2**18) as file:
-            stream = records(path, file)
-            if (first := next(stream, None)) is None:
-                self._passed_over.append(f"{path} is empty.")
-                return True
-            source = recognise(first, self._formats)
-            if may_postpone and isinstance(source, BatchOutput):
-                return False
-            self._seen.add(source.name)
-            for number, record in enumerate(chain([first], stream)):
-                for found in source.read(record, path):
-                    if isinstance(found, Dropped):
-                        self._destination.sink.dropped[found.reason] += 1
-                    else:
-                        self._destination.add(found, record, source)
-                if number % _PROGRESS_RECORDS == 0 and not file.closed and file.seekable():
+        with path.open("rb", buffering=2**20) as file:
+            source: Format | None = None
+            for part in contents(path, file):
+                if source and isinstance(part, Lines) and (found := source.read_together(part.texts)):
+                    self._destination.add_batch(found, part.places(), source)
+                else:
+                    for record in part.records() if isinstance(part, Lines) else [part]:
+                        source = source or recognise(record, self._formats)
+                        if may_postpone and isinstance(source, BatchOutput):
+                            return False
+                        self._seen.add(source.name)
+                        self._take(source.read(record, path), record, source)
+                if not file.closed and file.seekable():
                     self._progress(self._done + file.tell(), self._total)
+        if source is None:
+            self._passed_over.append(f"{path} is empty.")
         return True
+
+    def _take(self, all_found: Iterable[Found], record: Record, source: Format) -> None:
+        for found in all_found:
+            if isinstance(found, Dropped):
+                self._destination.sink.dropped[found.reason] += 1
+            elif isinstance(found, Remark):
+                self._destination.remarks[found.text] += 1
+            else:
+                self._destination.add(found, record, source)

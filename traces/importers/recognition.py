@@ -1,13 +1,14 @@
 """Tells a file's format from its name and its first record, or says why it cannot be imported."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.format import Format
 from rolltape.traces.importers.http_log import HttpLog
-from rolltape.traces.importers.jsonl import json_records
+from rolltape.traces.importers.jsonl import Lines, json_stretches
+from rolltape.traces.importers.nemo_gym import NemoGym
 from rolltape.traces.importers.nemo_rl import NemoRL
 from rolltape.traces.importers.parquet import parquet_records
 from rolltape.traces.importers.pipelinerl import PipelineRL
@@ -21,21 +22,32 @@ _RECORD_INSTEAD = "Record the job instead: rolltape record -o TRACE -- COMMAND"
 # By the fields of verl's rollout_data_dir, TRL's completions, NeMo-RL's validation dumps and chat logs.
 _TEXT_ONLY = ({"input", "output"}, {"prompt", "completion"}, {"prompt", "response"}, {"content"}, {"messages"})
 
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tzst", ".txz", ".tbz2", ".7z", ".rar")
+_OTHER_CODECS = (".bz2", ".xz", ".lz4")
+
 
 class NoRolloutsError(RolltapeError):
     """A sound file that holds something else. In a folder, it is passed over."""
 
 
-def all_formats() -> list[Format]:
+def all_formats(sampling: Mapping[str, Any]) -> list[Format]:
+    """`sampling` is what the user gave for rollouts that lack it."""
     inputs = BatchInput()
-    return [NemoRL(), PrimeRL(), Plain(), PipelineRL(), HttpLog(), inputs, BatchOutput(inputs), Slime()]
+    trainers = [NemoRL(sampling), NemoGym(), PrimeRL()]
+    return [*trainers, Plain(), PipelineRL(), HttpLog(), inputs, BatchOutput(inputs), Slime()]
 
 
-def records(path: Path, file: BinaryIO) -> Iterator[Record]:
+def contents(path: Path, file: BinaryIO) -> Iterator[Record | Lines]:
     suffix = path.suffix.lower()
+    if suffix in _ARCHIVES or path.stem.lower().endswith(".tar"):
+        raise RolltapeError(f"{path} is an archive. Unpack it, and import the folder.")
+    if suffix in _OTHER_CODECS:
+        raise RolltapeError(f"{path} is compressed, and only .gz and .zst are read as they are. Decompress it first.")
     if suffix in (".pkl", ".pickle", ".bin"):
         raise NoRolloutsError(f"{path} is a pickle, and of those only slime's .pt files are read. {_RECORD_INSTEAD}")
-    return {".parquet": parquet_records, ".pt": slime_records}.get(suffix, json_records)(path, file)
+    if suffix == ".parquet":
+        return parquet_records(path, file)
+    return slime_records(path, file) if suffix == ".pt" else json_stretches(path, file)
 
 
 def recognise(first: Record, formats: Sequence[Format]) -> Format:

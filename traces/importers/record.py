@@ -2,10 +2,13 @@
 
 import json
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn, Self
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -16,6 +19,7 @@ INT32_MAX = 2**31 - 1
 # What vLLM's HTTP API sends for -inf, which JSON lacks.
 HTTP_MINUS_INFINITY = -9999.0
 _SPELLED_OUT = ("NaN", "Infinity", "-Infinity")
+_LISTS: dict[str, Any] = {"i": list[int], "d": list[float]}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -76,6 +80,15 @@ class Record:
         """An object inside this one; empty if it is absent."""
         return Record(self.typed(name, "an object", dict) or {}, self.place, f"{self.prefix}{name}.")
 
+    def decoded(self, name: str) -> "Record":
+        """An object inside this one, which may be held as JSON text."""
+        if not isinstance(text := self.values.get(name), str):
+            return self.child(name)
+        try:
+            return self.holding(name, json.loads(text)).child(name)
+        except (ValueError, RecursionError):
+            self.refuse(name, "a JSON object", text)
+
     def children(self, name: str) -> list["Record"]:
         return [self.holding(f"{name}[{n}]", item).child(f"{name}[{n}]") for n, item in enumerate(self.items(name))]
 
@@ -87,13 +100,16 @@ class Record:
             raise RolltapeError(f"{self.place}: `{self.prefix[:-1]}` is not plain JSON: {error}.") from error
         return self.values
 
+    def with_values(self, values: dict[str, Any]) -> "Record":
+        return Record(values, self.place, self.prefix)
+
     def holding(self, name: str, value: Any) -> "Record":
         """A record with this one field, for checking a value that was dug out or put together."""
-        return Record({name: value}, self.place, self.prefix)
+        return self.with_values({name: value})
 
     def integers(self, name: str, length: int | None = None, low: int = 0) -> Array:
         values = self._sequence(name, length)
-        array = _packed(values, "i")
+        array = _as_array(values, "i")
         if array is None or (len(array) and array[array.argmin()] < low):
             for position, value in enumerate(values := _plain(values)):
                 if not _is_whole(value, low, INT32_MAX):
@@ -104,8 +120,8 @@ class Record:
     def flags(self, name: str, length: int) -> Array:
         values = _plain(self._sequence(name, length))
         with suppress(TypeError, ValueError):
-            if (packed := np.frombuffer(bytes(values), np.uint8)).max(initial=0) <= 1:
-                return packed.view(bool)
+            if (flags := np.frombuffer(bytes(values), np.uint8)).max(initial=0) <= 1:
+                return flags.view(bool)
         for position, value in enumerate(values):
             if type(value) not in (bool, int, float) or value not in (0, 1):
                 self.refuse(f"{name}[{position}]", "0, 1, true or false", value)
@@ -114,7 +130,7 @@ class Record:
     def floats(self, name: str, length: int | None = None, logprobs: bool = True) -> tuple[Array, Array | None]:
         """The values as float32, and which of them are null, if any."""
         values = self._sequence(name, length)
-        array, unknown = _packed(values, "d"), None
+        array, unknown = _as_array(values, "d"), None
         if array is None:
             values = _plain(values)
             unknown = np.array([value is None for value in values], bool)
@@ -155,17 +171,23 @@ def _plain(values: list[Any] | Array) -> list[Any]:
     return values if isinstance(values, list) else list(values.tolist())
 
 
-def _packed(values: list[Any] | Array, code: str) -> Array | None:
+def packed(numbers: list[Any], code: str) -> bytes:
+    """The quickest way from Python's numbers to an array's bytes."""
+    return _packer(len(numbers), code)(*numbers)
+
+
+@lru_cache(maxsize=4096)
+def _packer(count: int, code: str) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}{code}").pack
+
+
+def _as_array(values: list[Any] | Array, code: str) -> Array | None:
     """The quick way to an array, or None where the entries need a look one by one."""
     if isinstance(values, np.ndarray):
         fits = values.ndim == 1 and values.dtype.kind != "b" and np.can_cast(values.dtype, code)
         return values.astype(code) if fits else None
     try:
-        array = np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
-    except (struct.error, OverflowError):
+        # struct alone would take true and false for 1 and 0.
+        return np.frombuffer(packed(msgspec.convert(values, _LISTS[code]), code), code)
+    except (msgspec.ValidationError, UnicodeError, struct.error, OverflowError):
         return None
-    # struct takes true and false for 1 and 0.
-    if not values or (array[array.argmin()] > 1 if code == "i" else array[array.argmax()] < 0):
-        return array
-    suspects = (array <= 1 if code == "i" else array >= 0).nonzero()[0].tolist()
-    return None if suspects and bool in map(type, map(values.__getitem__, suspects)) else array

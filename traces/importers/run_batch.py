@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rolltape.traces.importers.format import Dropped, Format, Imported
+from rolltape.traces.importers.format import Format, Found
 from rolltape.traces.importers.http_log import HttpLog
 from rolltape.traces.importers.record import Record
 
@@ -17,7 +17,7 @@ class BatchInput(Format):
     def recognises(self, record: Record) -> bool:
         return record.has("custom_id", "body")
 
-    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]:
+    def read(self, record: Record, path: Path) -> Iterator[Found]:
         name = record.require("custom_id", "body").label("custom_id") or ""
         if name in self.requests:
             record.fail("custom_id", f"repeats that of {self.requests[name].place}. Import one batch at a time")
@@ -38,7 +38,7 @@ class BatchOutput(Format):
     def recognises(self, record: Record) -> bool:
         return record.has("custom_id") and "response" in record.values and not record.has("request")
 
-    def read(self, record: Record, path: Path) -> Iterator[Imported | Dropped]:
+    def read(self, record: Record, path: Path) -> Iterator[Found]:
         name = record.require("custom_id").label("custom_id") or ""
         if self._requests and name not in self._requests:
             record.fail("custom_id", "is in none of the input files. Give the input that this batch ran on")

@@ -1,4 +1,4 @@
-"""Checks the sampling parameters and the engine that a dump names, and keeps credentials out of them."""
+"""Checks the sampling parameters and the engine that a dump names."""
 
 import math
 from dataclasses import fields
@@ -18,11 +18,13 @@ _NUMBERS = {
     "frequency_penalty": (-1e6, 1e6),
     "repetition_penalty": (0, 1e6),
 }
-_INTEGERS = {"top_k": -1, "min_tokens": 0, "max_tokens": 0, "seed": -(2**63)}
+_INTEGERS = {"top_k": -1, "min_tokens": 0, "max_tokens": 0, "thinking_token_budget": -1, "seed": -(2**63)}
 _TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids")
 _KINDS: dict[str, tuple[Any, ...]] = {
     "ignore_eos": ("true or false", bool),
     "include_stop_str_in_output": ("true or false", bool),
+    "watermarking": ("true or false", bool),
+    "repetition_detection": ("an object", dict),
     "stop": ("text or a list", str, list),
     "bad_words": ("a list", list),
     "logit_bias": ("an object", dict),
@@ -81,4 +83,5 @@ def read_engine(record: Record) -> Engine:
     }
     for package in described["packages"]:
         record.child("packages").text(package)
-    return Engine(**scrub(described) | {"dtype": dtype_name(described["dtype"])})
+    described["dtype"] = dtype_name(described["dtype"])
+    return Engine(**described)

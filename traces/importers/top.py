@@ -42,8 +42,13 @@ def padded_top(record: Record, name: str, ids: Array, logprobs: Array, counts: A
         top_ids, top_logprobs = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
         present = np.arange(width) < counts[:, None]
         top_ids[present], top_logprobs[present] = ids, logprobs
-    # vLLM lists the sampled token first, whatever its rank.
-    if (top_logprobs[:, 1:] > top_logprobs[:, :-1]).any():
-        order = np.lexsort((-top_logprobs, top_ids < 0))
-        top_ids, top_logprobs = np.take_along_axis(top_ids, order, 1), np.take_along_axis(top_logprobs, order, 1)
+    top_ids, top_logprobs = likeliest_first(top_ids, top_logprobs)
     return {"top_ids": top_ids, "top_logprobs": top_logprobs}
+
+
+def likeliest_first(ids: Array, logprobs: Array) -> tuple[Array, Array]:
+    """Both are [tokens, top_k]. vLLM lists the sampled token first, whatever its rank."""
+    if not (logprobs[:, 1:] > logprobs[:, :-1]).any():
+        return ids, logprobs
+    order = np.lexsort((-logprobs, ids < 0))
+    return np.take_along_axis(ids, order, 1), np.take_along_axis(logprobs, order, 1)
