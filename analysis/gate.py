@@ -71,6 +71,6 @@ def assert_parity(
     parsed = [parse_limit(limit) for limit in limits]
     comparison = compare(baseline, candidate, control=control, epsilon=epsilon, free=free)
     if failed := failures(comparison, parsed, exact, require_all):
-        warnings = comparison.baseline.warnings() + comparison.candidate.warnings()
+        warnings = dict.fromkeys(comparison.baseline.warnings() + comparison.candidate.warnings())
         raise AssertionError("\n".join(["; ".join(failed), *warnings, describe(comparison.summary)]))
     return comparison

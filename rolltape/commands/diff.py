@@ -59,7 +59,8 @@ def run(
     failed = failures(comparison, limits, exact, require_all)
     if json:
         dropped = {"baseline": one.dropped, "candidate": other.dropped}
-        notes = {"failures": failed, "warnings": one.warnings() + other.warnings(), "dropped": dropped}
+        warnings = dict.fromkeys(warning for trace in (one, other, trusted) if trace for warning in trace.warnings())
+        notes = {"failures": failed, "warnings": list(warnings), "dropped": dropped}
         show_json(comparison.summary.to_json() | notes)
     else:
         show(describe(comparison.summary))

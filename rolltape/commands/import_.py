@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltape.commands.common import Force, OutputTrace, progress_bar, say
+from rolltape.commands.common import Force, OutputTrace, progress_bar, say, warn
 
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Dumps: files, folders or globs.")]
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model's hub name or path.")]
@@ -47,8 +47,7 @@ def run(
     with progress_bar("importing", "bytes") as progress:
         options: dict[str, Any] = {"salvage": salvage, "force": force, "say": remarks.append, "progress": progress}
         trace = import_dumps(files, output, model=model, sampling=supplied, **engines | options)
-    for remark in [*remarks, *trace.warnings()]:
-        say(f"warning: {remark}")
+    warn([*remarks, *trace.warnings()])
     say(f"Imported {trace.rollout_count:,} rollouts, {trace.token_count:,} tokens, into {output}.")
     if (output / TRAINER).exists():
         say(f"The trainer's logprobs are there too: rolltape diff {shlex.join([str(output), str(output / TRAINER)])}")
