@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ def run(trace: TracePath, output: OutputFile, force: Force = False, salvage: Sal
 
     Example: rolltape export baseline -o baseline.jsonl.zst
     """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a spinning thread for each core
     from rolltape.traces.exporters import export
 
     with reading(trace, salvage) as opened, progress_bar("exporting") as progress:

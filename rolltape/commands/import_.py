@@ -1,3 +1,4 @@
+import os
 import shlex
 from typing import Annotated, Any
 
@@ -37,6 +38,7 @@ def run(
 
     Example: rolltape import logs/train_data_step*.jsonl -o run --model Qwen/Qwen3-8B --temperature 1
     """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a spinning thread for each core
     from rolltape.replayer.options import parse_settings
     from rolltape.traces.importers.dumps import import_dumps
     from rolltape.traces.trainer import TRAINER

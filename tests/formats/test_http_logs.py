@@ -132,3 +132,9 @@ def test_generates_top_k(tmp_path, other, rank, top):
     line = GENERATE | {"response": {"choices": [{"token_ids": [3], "logprobs": {"content": content}}]}}
     [rollout] = import_lines(tmp_path, line).rollouts()
     assert (rollout.top_ids.tolist() if rollout.top_k else None) == top
+
+
+def test_whole_numbers_that_pandas_wrote_with_a_point(tmp_path):
+    line = json.loads(json.dumps(SGLANG).replace('"5"', "5"), parse_int=float)
+    [rollout] = import_lines(tmp_path, line).rollouts()
+    assert (rollout.top_ids.tolist(), rollout.versions.tolist()) == ([[3], [9]], [5])

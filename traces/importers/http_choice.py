@@ -74,8 +74,8 @@ def _token_of(entry: dict[str, Any]) -> Any:
     return entry.get("token") if entry.get("token_id") is None else entry["token_id"]
 
 
-def _token_id(token: str | int) -> int:
-    if isinstance(token, int):
+def _token_id(token: Any) -> Any:
+    if isinstance(token, int | float):
         return token
     digits = token.removeprefix(_ID_PREFIX)
     if digits == token or not digits.isdecimal() or len(digits) > 10:

@@ -61,7 +61,10 @@ class Record:
 
     def label(self, name: str) -> str | None:
         """Text, or a whole number that serves as a name."""
-        return str(self.values[name]) if type(self.values.get(name)) is int else self.text(name)
+        value = self.values.get(name)
+        # Beyond 2**53, a float may have lost some of the number's digits.
+        is_number = type(value) is int or _is_whole(value, -(2**53), 2**53)
+        return str(int(self.values[name])) if is_number else self.text(name)
 
     def integer(self, name: str, low: int = 0, high: int = INT32_MAX) -> int | None:
         value = self.values.get(name)

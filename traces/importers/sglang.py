@@ -94,7 +94,7 @@ def _from_meta_info(meta: Record) -> dict[str, Any]:
         try:
             found["token_ids"] = [entry[1] for entry in sampled]
             listed = meta.items("output_top_logprobs")
-            tops = [{f"token_id:{entry[1]}": entry[0] for entry in top or []} for top in listed]
+            tops = [{entry[1]: entry[0] for entry in top or []} for top in listed]
             found["logprobs"] = {"token_logprobs": [entry[0] for entry in sampled], "top_logprobs": tops}
         except (TypeError, LookupError):
             meta.fail("output_token_logprobs", "and its top-k must hold [logprob, token id, text] for each token")
