@@ -24,10 +24,15 @@ def rounding_scales(trace: Trace, other: Trace | None) -> dict[str, float]:
     return {source.name: _scale(source.engine, (other or trace).engine, measured) for source in trace.sources}
 
 
+def arithmetic(engine: Engine) -> str | None:
+    """The dtype that the engine's results are as exact as. TF32 multiplies with float16's ten bits of mantissa."""
+    return "float16" if engine.config.get("worker.float32_matmul") == "tf32" else engine.dtype
+
+
 def _scale(engine: Engine, other: Engine, measured: float) -> float:
     # Quantising one side alone changes the model, and is held to the dtype's floor.
     quantized = _quantization(engine) and _quantization(engine) == _quantization(other)
-    scale = _QUANTIZED_FACTOR * BFLOAT16_SCALE if quantized else dtype_scale(engine.dtype)
+    scale = _QUANTIZED_FACTOR * BFLOAT16_SCALE if quantized else dtype_scale(arithmetic(engine))
     family = engine.config.get("model_config.hf_config.model_type") or engine.model or other.model
     if scale != dtype_scale("float32") and "gpt2" in str(family).lower():
         scale *= _GPT2_FACTOR

@@ -13,6 +13,7 @@ from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import cache
 from rolltape.replayer.environments.spec import Existing, Package, parse
 from rolltape.replayer.options import format_setting
+from rolltape.traces.access import access_for_new
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.manifest import is_trace
 from rolltape.traces.reader import Trace
@@ -44,6 +45,7 @@ class Trials:
         if force:
             shutil.rmtree(runs, ignore_errors=True)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        access_for_new(self.folder).grant_folder(self.folder.resolve())
         runs.mkdir(exist_ok=True)
         (runs / ".bisect").touch()
 
@@ -75,11 +77,12 @@ class Trials:
             try:
                 replayed = self.replay(sample, engine, settings, keep_engine)
             except RolltapeError as error:
-                comparison, trial = None, Trial(scrub(engine), settings, "failed", None)
+                comparison, trial = None, Trial(scrub(engine), scrub(settings), "failed", None)
                 self.say(f"{_title(engine, settings)}: failed: {error}")
             else:
                 comparison = compare(good, replayed)
-                trial = Trial(scrub(engine), settings, comparison.verdict, comparison.metrics.get("mean_abs_diff"))
+                mean = comparison.metrics.get("mean_abs_diff")
+                trial = Trial(scrub(engine), scrub(settings), comparison.verdict, mean)
                 self.say(f"{_title(engine, settings)}: {trial.verdict}, mean |delta| {trial.mean_abs_diff or 0:.2g}")
             self._outcomes[path] = comparison
             self.done.append(trial)
@@ -99,5 +102,5 @@ def _identity(engine: str) -> object:
 
 
 def _title(engine: str, settings: dict[str, Any]) -> str:
-    listed = ", ".join(format_setting(*setting) for setting in settings.items())
+    listed = ", ".join(format_setting(*setting) for setting in scrub(settings).items())
     return str(scrub(engine)) + (f" with {listed}" if listed else "")

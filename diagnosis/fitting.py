@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rolltape.analysis.precision import arithmetic
 from rolltape.diagnosis.case import Scores
 from rolltape.diagnosis.check import Check, Context, Hypothesis, all_checks
 from rolltape.diagnosis.witness import MODEL_SETTINGS, Witness
@@ -51,7 +52,7 @@ class Fit:
         return self._prune(account)
 
     def _is_sound(self, account: Account) -> bool:
-        return self._misfit(self._prune(account)) < _SOUND.get(self._side.engine.dtype, _SOUND[None])
+        return self._misfit(self._prune(account)) < _SOUND.get(arithmetic(self._side.engine), _SOUND[None])
 
     def _grow(self, account: Account, banned: str | None = None) -> Account:
         for _ in range(_ROUNDS):

@@ -77,5 +77,5 @@ def _log_total(logprobs: Array) -> Array:
 
 def lacks_top_k(case: Case) -> str | None:
     if case.reference is None and not all(side.top_ids.size for side in case.sides):
-        return "it needs top-k logprobs on both sides, or the model"
+        return "it needs top-k logprobs on both sides, or the model; record and replay with --top-k"
     return None

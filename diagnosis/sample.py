@@ -10,7 +10,7 @@ import pyarrow as pa
 from rolltape.analysis.comparison import Comparison
 from rolltape.analysis.floor import noise_floor
 from rolltape.analysis.listing import Pair
-from rolltape.analysis.settings import settings_of
+from rolltape.analysis.settings import INCIDENTAL, settings_of
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.replayer.reference.sketch import temperature_of
 from rolltape.traces.columns import Array
@@ -23,10 +23,7 @@ TOP_K = 8
 _WORST = 4
 _LEAST_IN_STRATUM = 3
 # Settings that differ between any two runs, or that cannot move a logprob.
-_IDLE = re.compile(
-    r"instance_id|port$|_ip$|_dir$|path$|observability|compilation_time|served|_digest|pu_blocks|hash_algo"
-    r"|config.transformers_version"
-)
+_IDLE = re.compile(INCIDENTAL + r"|_dir$|path$|served|_digest|pu_blocks|hash_algo|^recorder\.")
 
 
 def draw(comparison: Comparison) -> Case:

@@ -1,19 +1,24 @@
-"""Finds the engine arguments that the user set, which only the front end knows."""
+"""Finds the engine arguments and the variables that the user set, which only the front end knows."""
 
 import dataclasses
 import inspect
 import json
 import os
+import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from rolltape.recorder.hooks import observe
+from rolltape.recorder.hooks import around, observe
+from rolltape.recorder.kernels import kernel_variables
 from rolltape.recorder.plain import plain
 from rolltape.traces.secrets import scrub
 
 _LATEST = "ROLLTAPE_ARGUMENTS"
 # Where the user left VLLM_USE_V1 unset, vLLM writes its own choice there. This variable then holds that choice too.
 VLLMS_CHOICE = "ROLLTAPE_VLLM_CHOSE_V1"
+# Words and numbers: no path, address or JSON.
+_PLAIN_VALUE = re.compile(r"[\w,+-]{1,200}")
 _by_config: dict[int, str] = {}
 
 
@@ -21,31 +26,52 @@ def install() -> None:
     from vllm import envs
     from vllm.engine.arg_utils import EngineArgs
 
-    found: dict[int, dict[str, Any]] = {}
+    found: dict[int, tuple[dict[str, Any], dict[str, str]]] = {}
 
-    # Before the call, since resolving the configuration writes defaults back into the arguments.
+    # Before the call, since resolving the configuration writes vLLM's own choices into both.
     def note(engine_args: Any, *_: Any, **__: Any) -> None:
-        found[id(engine_args)] = _set_by_user(engine_args)
+        found[id(engine_args)] = _set_by_user(engine_args), engine_variables()
 
     def created(config: Any, engine_args: Any, *_: Any, **__: Any) -> None:
-        publish(config, found.pop(id(engine_args)))
+        publish(config, *found.pop(id(engine_args)))
 
     observe(EngineArgs, "create_engine_config", before=note, after=created)
     if hasattr(envs, "set_vllm_use_v1"):
         observe(envs, "set_vllm_use_v1", after=_note_choice)
+    # With data_parallel_backend="ray", engine cores are actors that get only the variables on this list.
+    for module in map(sys.modules.get, ("vllm.v1.engine.utils", "vllm.ray.ray_env")):
+        if hasattr(module, "get_env_vars_to_copy"):
+            around(module, "get_env_vars_to_copy", _with_our_variables)
 
 
-def publish(config: Any, arguments: dict[str, Any]) -> None:
+def engine_variables() -> dict[str, str]:
+    """Those that are set, of the ones that choose kernels or that vLLM compiles its model under."""
+    from vllm import envs
+
+    factors = envs.compile_factors() if hasattr(envs, "compile_factors") else ()
+    found = {name: os.environ[name] for name in factors if name.startswith("VLLM_") and name in os.environ}
+    return {name: value for name, value in (found | kernel_variables()).items() if _PLAIN_VALUE.fullmatch(value)}
+
+
+def publish(config: Any, arguments: dict[str, Any], variables: dict[str, str]) -> None:
     """vLLM's configuration rejects extra fields, but an engine core inherits the environment, even under spawn."""
-    _by_config[id(config)] = os.environ[_LATEST] = json.dumps(scrub(arguments))
+    _by_config[id(config)] = os.environ[_LATEST] = json.dumps(scrub([arguments, variables]))
 
 
-def arguments_of(config: Any) -> dict[str, Any]:
-    return dict(json.loads(_by_config.get(id(config)) or os.environ.get(_LATEST, "{}")))
+def settings_of(config: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The user's arguments and variables. There are no arguments if the front end ran without the recorder."""
+    published = _by_config.get(id(config)) or os.environ.get(_LATEST)
+    arguments, variables = json.loads(published) if published else ({}, engine_variables())
+    # vLLM may have chosen V0 or V1 since; `vllm_chose_generation` says who did.
+    return arguments, variables | {name: os.environ[name] for name in ["VLLM_USE_V1"] if name in os.environ}
 
 
 def vllm_chose_generation() -> bool:
     return os.environ.get(VLLMS_CHOICE, "") == os.environ.get("VLLM_USE_V1")
+
+
+def _with_our_variables(original: Callable[..., set[str]], *args: Any, **kwargs: Any) -> set[str]:
+    return original(*args, **kwargs) | {name for name in os.environ if name.startswith("ROLLTAPE_")}
 
 
 def _note_choice(*_: Any, **__: Any) -> None:

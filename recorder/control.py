@@ -39,7 +39,7 @@ def label_weights(label: object, engine: Any = None) -> Any:
     """Names the weights that the engine's next step uses. Inside a worker extension, leave `engine` out."""
     if engine is not None:
         return _control(engine, "label", str(label))
-    from rolltape.recorder.probe import signals
+    from rolltape.recorder.workers import signals
 
     signals.label = str(label)
     return None

@@ -1,41 +1,35 @@
 """Describes a running engine: versions, arguments, and the configuration as it was resolved."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from rolltape.recorder.arguments import arguments_of, vllm_chose_generation
+from rolltape.recorder.arguments import settings_of, vllm_chose_generation
 from rolltape.recorder.plain import dotted, plain
-from rolltape.recorder.probe import Facts
+from rolltape.recorder.workers import Facts
 from rolltape.traces.engine import Engine
 from rolltape.traces.identity import tokenizer_digest
 from rolltape.traces.secrets import scrub
 
 _PACKAGES = ["torch", "transformers", "triton", "flashinfer-python", "flash-attn"]
-# The only variables that are recorded: those that change the numbers.
-ENGINE_VARIABLES = [
-    "VLLM_USE_V1",
-    "VLLM_USE_V2_MODEL_RUNNER",
-    "VLLM_ATTENTION_BACKEND",
-    "VLLM_BATCH_INVARIANT",
-    "VLLM_FLASH_ATTN_VERSION",
-    "VLLM_USE_FLASHINFER_SAMPLER",
-]
 CHOSE_GENERATION = "env.VLLM_USE_V1_was_unset"
 
 
-def describe(config: Any, facts: Facts, tokenizer: Any) -> Engine:
+def describe(config: Any, facts: Facts, tokenizer: Any, effects: Sequence[str] = ()) -> Engine:
     import vllm
 
     model = config.model_config
     resolved = dotted(plain(config))
     resolved["model_config.head_dtype"] = facts.head_dtype or plain(getattr(model, "head_dtype", model.dtype))
-    resolved["worker.attention_backend"] = facts.attention_backend
-    resolved |= {f"env.{name}": os.environ[name] for name in ENGINE_VARIABLES if name in os.environ}
+    resolved |= {f"worker.{name}": value for name, value in facts.kernels.items()}
+    arguments, variables = settings_of(config)
+    resolved |= {f"env.{name}": value for name, value in variables.items()}
+    if effects:
+        resolved["recorder.effects"] = list(effects)
     if vllm_chose_generation():
         resolved[CHOSE_GENERATION] = True
-    arguments = arguments_of(config)
     # Offline, vLLM replaces a hub name with a path in the cache, which no other machine has.
     name = _hub_name(str(arguments.get("model", model.model)))
     return Engine(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 OnError = Callable[[Exception], None]
+REPORT = "Report this, with the release of vLLM."
 
 
 def warn(message: str) -> None:
@@ -13,7 +14,7 @@ def warn(message: str) -> None:
 
 
 def _report(error: Exception) -> None:
-    warn(f"a hook failed, and the trace may lack details: {error!r}")
+    warn(f"a hook failed, and the trace may lack details: {error!r}. {REPORT}")
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -4,17 +4,29 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+import psutil
+
+from rolltape.recorder.plugin import PYTHON_VARIABLE, STATUS_VARIABLE
+from rolltape.recorder.scribe import FINISHING_FILE
 from rolltape.recorder.settings import Settings
+from rolltape.recorder.sidecar import FINISH_SECONDS
 from rolltape.recorder.tape import CLOSE_SECONDS
+from rolltape.recorder.watch import KEEP, Watch, processes_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.manifest import create_trace, is_trace
 from rolltape.traces.output import check_output, replacing
 from rolltape.traces.reader import Trace
+
+_POLL_SECONDS = 0.5
+# For a job to release its GPUs, once it has been told to stop.
+_STOP_SECONDS = 10.0
 
 
 def record_command(
@@ -27,9 +39,9 @@ def record_command(
         raise RolltapeError(f"cannot run {command[0]}: no such program. Put the command after --.")
     with replacing(trace, lambda: is_trace(trace) and _holds_anything(Trace(trace, salvage=True))):
         create_trace(trace)
-        code = _run(command, variables | settings.environment(), log)
+        code, problem = _run(command, variables | settings.environment(), trace, log)
         if not _holds_anything(recorded := _settled(trace)):
-            raise NothingRecordedError(_why_nothing(recorded, code), code)
+            raise NothingRecordedError(f"nothing was recorded: {problem or _why_nothing(recorded, code)}", code)
     return code
 
 
@@ -43,8 +55,14 @@ def _holds_anything(trace: Trace) -> bool:
     return bool(trace.rollout_count or trace.dropped)
 
 
-def _run(command: list[str], variables: dict[str, str], log: IO[str] | None) -> int:
-    with subprocess.Popen(command, env=variables, stdout=log, stderr=log) as process:
+def _run(command: list[str], variables: dict[str, str], trace: Path, log: IO[str] | None) -> tuple[int, str | None]:
+    """The exit code, and what kept the recorder from working, if that is known."""
+    with (
+        tempfile.TemporaryDirectory(prefix="rolltape-") as status,
+        subprocess.Popen(
+            command, env=variables | {STATUS_VARIABLE: status, PYTHON_VARIABLE: sys.executable}, stdout=log, stderr=log
+        ) as process,
+    ):
 
         def forward(number: int, _: object) -> None:
             process.send_signal(number)
@@ -53,10 +71,28 @@ def _run(command: list[str], variables: dict[str, str], log: IO[str] | None) -> 
         on_interrupt = (lambda *_: None) if _in_foreground() else forward
         handlers = {signal.SIGTERM: forward, signal.SIGHUP: forward, signal.SIGINT: on_interrupt}
         previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-        code = process.wait()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    return code if code >= 0 else 128 - code
+        watch = Watch(trace, Path(status), process.pid)
+        try:
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    code = process.wait(_POLL_SECONDS)
+                    return code if code >= 0 else 128 - code, watch.failure()
+                if problem := watch.problem():
+                    _stop(process.pid)
+                    raise NothingRecordedError(f"the command was stopped, since it could not be recorded: {problem}", 0)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def _stop(command: int) -> None:
+    """With all that it started: a shell passes no signal on."""
+    processes = processes_of(command)
+    for sent in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            with suppress(psutil.Error):
+                process.send_signal(sent)
+        processes = psutil.wait_procs(processes, _STOP_SECONDS)[1]
 
 
 def _in_foreground() -> bool:
@@ -66,20 +102,19 @@ def _in_foreground() -> bool:
 
 
 def _settled(trace: Path) -> Trace:
-    """An engine core can outlive the command by a moment."""
-    deadline = time.monotonic() + CLOSE_SECONDS / 2
-    while not (opened := Trace(trace, salvage=True)).finished and time.monotonic() < deadline:
+    """An engine core can outlive the command by a moment, and its writing process by as long as the disk takes."""
+    began = time.monotonic()
+    while True:
+        is_finishing = any(trace.glob(f"*/{FINISHING_FILE}"))
+        opened = Trace(trace, salvage=True)
+        if opened.finished or time.monotonic() - began > (FINISH_SECONDS if is_finishing else CLOSE_SECONDS):
+            return opened
         time.sleep(0.2)
-    return opened
 
 
 def _why_nothing(trace: Trace, code: int) -> str:
     if code:
-        return f"nothing was recorded: the command failed with exit code {code}."
+        return f"the command failed with exit code {code}."
     if trace.sources:
-        return "nothing was recorded: the engine had no request that the sampling rate kept."
-    return (
-        "nothing was recorded: no vLLM engine served a request with the recorder attached. Check that the command "
-        "starts vLLM itself, that --engine names the environment it runs in, and that it keeps PYTHONPATH, "
-        "ROLLTAPE_RECORD and VLLM_PLUGINS."
-    )
+        return "the engine had no request that the sampling rate kept."
+    return f"no vLLM engine served a request with the recorder attached. Check that the command starts one. {KEEP}."

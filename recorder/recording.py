@@ -10,18 +10,19 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from rolltape.recorder.backlog import Flight
 from rolltape.recorder.describe import describe
-from rolltape.recorder.hooks import warn
-from rolltape.recorder.probe import Facts, Fingerprints
+from rolltape.recorder.hooks import REPORT, warn
+from rolltape.recorder.plugin import give_up
 from rolltape.recorder.sampling import SamplingEncoder
 from rolltape.recorder.settings import MAX_TOP_K, Settings
 from rolltape.recorder.tape import CLOSE_SECONDS, Tape
 from rolltape.recorder.weights import WeightVersions, describe_adapter
+from rolltape.recorder.workers import Facts
 from rolltape.traces.engine import Event
 from rolltape.traces.journal import End
 
@@ -31,10 +32,13 @@ _WIDEST_STEP = MAX_TOP_K + 2
 # From a worker in another process, each step's request ids are new strings.
 _NEW_ROW_BYTES = 100
 
+# A replay is written by the recorder too. None is a user's own engine.
+ReplayMode = Literal["forced", "free"] | None
+
 
 class Recording:
     def __init__(
-        self, settings: Settings, config: Any, probe: Callable[[Fingerprints], Facts], tokenizer: Any, forced: bool
+        self, settings: Settings, config: Any, probe: Callable[[], Facts], tokenizer: Any, replay: ReplayMode
     ) -> None:
         from vllm import SamplingParams
 
@@ -42,12 +46,12 @@ class Recording:
         self.flights: dict[Any, Flight] = {}
         # A replay sets this, to give each rollout the identity of the one that it repeats.
         self.on_admit: Callable[[Flight, Any], None] | None = None
-        self.tape = Tape(settings, forced)
+        self.tape = Tape(settings, forced=replay == "forced", outlives_engine=not replay)
+        self._describe = partial(describe, config, tokenizer=tokenizer)
+        self._facts: Facts | None = None
+        self._effects: list[str] = []
         self.weights = WeightVersions(
-            probe,
-            self.event,
-            on_first_step=lambda facts: self.tape.describe_later(partial(describe, config, facts, tokenizer)),
-            caches_prefixes=bool(config.cache_config.enable_prefix_caching),
+            probe, self.event, self._describe_later, caches_prefixes=bool(config.cache_config.enable_prefix_caching)
         )
         self._sampling = SamplingEncoder(SamplingParams)
         self._keys = itertools.count()
@@ -74,9 +78,9 @@ class Recording:
         if not kept:
             return None
         if refusal := self._stopped or self.tape.refusal or (self.tape.capped and "the trace reached its size cap"):
-            self.tape.dropped[refusal] += 1
+            self.tape.drop(refusal)
             return None
-        top_k, sampled_with = self._asking_for_logprobs(params)
+        top_k, sampled_with = asking_for_logprobs(params, self.settings.top_k)
         seed = int(params.seed) if params.seed is not None and -(2**63) <= params.seed < 2**63 else None
         sampling = self._sampling.encode(params)
         flight = Flight(handle, key, str(request.request_id), group, arrived, sampling, seed, top_k, prompt_ids)
@@ -139,14 +143,26 @@ class Recording:
         if not self._closed and not self.tape.refusal:
             self.tape.put(Event(time.time(), kind, self.weights.version, details))
 
+    def note_effect(self, effect: str) -> None:
+        """Says once how recording changes this engine, and keeps that in the trace."""
+        if effect not in self._effects:
+            warn(effect)
+            self._effects.append(effect)
+            if self._facts:
+                self._describe_later(self._facts)
+
+    def rest_if_idle(self) -> None:
+        if self.active and not self.flights:
+            self.tape.rest()
+
     def fail(self, error: Exception, unadmitted: int = 0) -> None:
         """A fault in a hook stops the recording, never the engine. What it costs is counted in the trace."""
         if not self._stopped:
-            warn(f"this engine is NOT being recorded any more: {error!r}")
+            give_up(f"this engine is NOT being recorded any more: {error!r}. {REPORT}")
             self._stopped, self.active = f"the recorder failed ({type(error).__name__})", False
             self._cut_short(self._stopped)
         if unadmitted:
-            self.tape.dropped[self._stopped] += unadmitted
+            self.tape.drop(self._stopped, unadmitted)
 
     @property
     def failure(self) -> str | None:
@@ -157,6 +173,10 @@ class Recording:
         self._closed, self.active = True, False
         self.flights.clear()
         self.tape.close(timeout)
+
+    def _describe_later(self, facts: Facts) -> None:
+        self._facts = facts
+        self.tape.describe_later(partial(self._describe, facts, effects=self._effects[:]))
 
     def _cut_short(self, reason: str) -> None:
         """A rollout with a gap would be wrong, so those in flight end here."""
@@ -172,16 +192,17 @@ class Recording:
         # By prompt, so that a group is kept or left out whole, on every engine alike.
         self._last_prompt = (prompt[:], ids, group, int(group, 16) < self.settings.rate * 2**64)
 
-    def _asking_for_logprobs(self, params: Any) -> tuple[int, Any]:
-        """The top-k to record, and parameters that yield it if the client's do not. Those are never changed."""
-        if getattr(params, "logprob_token_ids", None):
-            return 0, None  # its extra columns are chosen tokens, not the likeliest
-        asked = MAX_TOP_K if params.logprobs == -1 else params.logprobs
-        if asked is not None and asked >= self.settings.top_k:
-            return int(asked) if asked < MAX_TOP_K else MAX_TOP_K, None
-        params = copy.copy(params)
-        params.logprobs = self.settings.top_k
-        return self.settings.top_k, params
+
+def asking_for_logprobs(params: Any, top_k: int) -> tuple[int, Any]:
+    """The top-k to record, and parameters that yield it if the client's do not. Those are never changed."""
+    if getattr(params, "logprob_token_ids", None):
+        return 0, None  # its extra columns are chosen tokens, not the likeliest
+    asked = MAX_TOP_K if params.logprobs == -1 else params.logprobs
+    if asked is not None and asked >= top_k:
+        return int(asked) if asked < MAX_TOP_K else MAX_TOP_K, None
+    params = copy.copy(params)
+    params.logprobs = top_k
+    return top_k, params
 
 
 def _harmless_salt(salt: str) -> str:

@@ -8,6 +8,9 @@ from rolltape.traces.engine import Engine
 from rolltape.traces.live import LiveWriter
 from rolltape.traces.writer import BATCH_TOKENS
 
+# In a writer's folder while it is being finished, which can go on after its engine has ended.
+FINISHING_FILE = ".finishing"
+
 
 class Scribe:
     """A method that raises OSError has lost nothing: the next call writes what this one could not."""
@@ -17,6 +20,8 @@ class Scribe:
         self._forced = forced
         self._batch_tokens = batch_tokens
         self._backlog = Backlog()
+        self._received = 0
+        self._closed = False
 
     def open(self) -> Path:
         """Gives this engine's directory in the trace."""
@@ -27,8 +32,9 @@ class Scribe:
         self._live.writer.engine = engine
         self._live.writer.write_description()
 
-    def append(self, records: list[Record]) -> bool:
-        """Says whether it is time for `store_ended`."""
+    def append(self, records: list[Record], position: int) -> bool:
+        """Takes the tape as far as `position`, and says whether it is time for `store_ended`."""
+        self._received = position
         for record in records:
             self._backlog.add(record)
         self._live.writer.add_events(self._backlog.events)
@@ -47,4 +53,16 @@ class Scribe:
         return False
 
     def close(self) -> None:
-        self._live.close()
+        finishing = self._live.writer.path / FINISHING_FILE
+        finishing.touch()
+        try:
+            self._live.close()
+            self._closed = True
+        finally:
+            finishing.unlink()
+
+    def finish(self, position: int) -> None:
+        """The engine has ended, with its tape whole at `position`."""
+        if position == self._received and not self._closed:
+            self.append([], position)
+            self.close()

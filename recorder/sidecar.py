@@ -1,5 +1,9 @@
-"""Hosts an object in a process that shares neither the engine's GIL nor its crashes, and ends when the engine does."""
+"""Hosts an object in a process that shares neither the engine's GIL nor its crashes, and ends when the engine does.
 
+The engine can leave a mark in memory that the two share. If it ends with one set, the guest gets to `finish(mark)`.
+"""
+
+import mmap
 import os
 import pickle
 import select
@@ -8,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +26,11 @@ Result = TypeVar("Result")
 _ENGINES_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # As they are when the plugin loads: vLLM may then pin the engine's thread, whose children would compete for its core.
 _CORES = os.sched_getaffinity(0) if sys.platform == "linux" else None
+NO_MARK = 0
+# Long enough for a network file system to sync; a disk that takes longer has stalled.
+FINISH_SECONDS = 60.0
+_MARK_BYTES = 8
+_HANGUP = (EOFError, OSError, pickle.UnpicklingError)
 
 
 class SidecarError(Exception):
@@ -30,7 +40,8 @@ class SidecarError(Exception):
 class _Channel:
     """Pickles straight into a socket. multiprocessing's builds each message in fresh memory, which costs more."""
 
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: socket.socket, shared: int) -> None:
+        self.mark = memoryview(mmap.mmap(shared, _MARK_BYTES)).cast("q")
         end.setblocking(True)
         self.socket = end
         self._incoming = end.makefile("rb")
@@ -44,6 +55,7 @@ class _Channel:
 
     def close(self) -> None:
         """Takes no lock of the reader's, which a thread that a fork left behind may hold."""
+        self.mark = memoryview(bytearray(_MARK_BYTES)).cast("q")
         if (descriptor := self.socket.detach()) >= 0:
             os.close(descriptor)
 
@@ -62,6 +74,7 @@ class Sidecar(Generic[Guest]):
         if _CORES:
             with suppress(OSError):  # the job has been moved to other cores
                 os.sched_setaffinity(0, _CORES)
+        self._released = False
         try:
             self._channel = _idle.pop()
             self.pid: int = self._exchange(guest)
@@ -75,8 +88,15 @@ class Sidecar(Generic[Guest]):
             raise reply if isinstance(reply, OSError) else SidecarError(reply)
         return reply
 
+    def mark(self, value: int) -> None:
+        """From any thread, without waiting."""
+        if not self._released:
+            self._channel.mark[0] = value
+
     def release(self) -> None:
         """Discards the guest, and keeps the process for the next one."""
+        self.mark(NO_MARK)
+        self._released = True
         with suppress(OSError):
             self._channel.send(None)
             _idle.append(self._channel)
@@ -92,22 +112,26 @@ class Sidecar(Generic[Guest]):
 
 def _spawn() -> _Channel:
     near, far = socket.socketpair()
-    _channels.add(channel := _Channel(near))
+    shared = os.memfd_create("rolltape")
+    os.ftruncate(shared, _MARK_BYTES)
+    _channels.add(channel := _Channel(near, shared))
     # Ray and trainers extend sys.path at run time. numpy would start a thread for each core.
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     variables = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     with far:
         try:
             subprocess.run(
-                [sys.executable, "-P", "-m", __name__, str(far.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(far.fileno()), str(shared)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=variables,
-                pass_fds=[far.fileno()],
+                pass_fds=[far.fileno(), shared],
                 start_new_session=True,
             )
         except OSError as error:
             raise SidecarError(f"its writing process could not be started: {error}") from None
+        finally:
+            os.close(shared)
     return channel
 
 
@@ -121,12 +145,17 @@ def _disown() -> None:
 def _serve(channel: _Channel) -> None:
     guest = channel.receive()
     channel.send(os.getpid())
-    for method, arguments in iter(channel.receive, None):
-        try:
-            reply = method(guest, *arguments)
-        except Exception as error:
-            reply = error if isinstance(error, OSError) else RuntimeError(str(error))
-        channel.send(reply)
+    try:
+        for method, arguments in iter(channel.receive, None):
+            try:
+                reply = method(guest, *arguments)
+            except Exception as error:
+                reply = error if isinstance(error, OSError) else RuntimeError(str(error))
+            channel.send(reply)
+    except _HANGUP:
+        if channel.mark[0] != NO_MARK:
+            guest.finish(channel.mark[0])
+        raise
 
 
 def _exit_on_hangup(channel: _Channel) -> None:
@@ -134,18 +163,20 @@ def _exit_on_hangup(channel: _Channel) -> None:
     watch = select.poll()
     watch.register(channel.socket, select.POLLHUP)
     watch.poll()
+    if channel.mark[0] != NO_MARK:
+        time.sleep(FINISH_SECONDS)
     os._exit(0)
 
 
-def _main(descriptor: int) -> None:
+def _main(descriptor: int, shared: int) -> None:
     for number in _ENGINES_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     # Ray kills an actor's children before the actor's exit handlers run, so the work is left to a grandchild.
     if os.fork():
         os._exit(0)
-    channel = _Channel(socket.socket(fileno=descriptor))
+    channel = _Channel(socket.socket(fileno=descriptor), shared)
     threading.Thread(target=_exit_on_hangup, args=(channel,), daemon=True).start()
-    with suppress(EOFError, OSError, pickle.UnpicklingError):
+    with suppress(*_HANGUP):
         while True:
             _serve(channel)
 
@@ -153,4 +184,4 @@ def _main(descriptor: int) -> None:
 os.register_at_fork(after_in_child=_disown)
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]))
+    _main(*map(int, sys.argv[1:]))

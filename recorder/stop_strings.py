@@ -17,7 +17,7 @@ def install() -> None:
     from vllm.v1.engine.output_processor import OutputProcessor
 
     if not hasattr(OutputProcessor, "_update_stats_from_finished"):
-        warn("on this vLLM, a rollout that a stop string ends is recorded as aborted.")
+        warn("on this vLLM, a rollout that a stop string ends is recorded as aborted. Try stop_token_ids.")
         return
     observe(OutputProcessor, "_update_stats_from_finished", before=_note)
     observe(OutputProcessor, "process_outputs", after=_send)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from rolltape.recorder.backlog import Flight, Record
 from rolltape.recorder.hooks import warn
+from rolltape.recorder.plugin import give_up
 from rolltape.recorder.scribe import Scribe
 from rolltape.recorder.settings import Settings
-from rolltape.recorder.sidecar import Sidecar
+from rolltape.recorder.sidecar import NO_MARK, Sidecar
 from rolltape.traces.engine import Engine
 from rolltape.traces.journal import End
 from rolltape.traces.writer import write_dropped
@@ -22,6 +23,8 @@ MAX_UNSAVED_BYTES = 128 * 2**20
 # vLLM kills an engine core five seconds after asking it to stop.
 CLOSE_SECONDS = 4.0
 _START_SECONDS = 10.0
+# An engine that has been idle for this long is flushed early. It bounds the flushes of one that stops and goes.
+_REST_SECONDS = 0.05
 # What a record costs in memory besides its arrays.
 _RECORD_BYTES = 500
 
@@ -29,13 +32,15 @@ _RECORD_BYTES = 500
 class Tape:
     """`refusal` says why nothing more should be put on it for now, if so."""
 
-    def __init__(self, settings: Settings, forced: bool = False) -> None:
+    def __init__(self, settings: Settings, forced: bool = False, outlives_engine: bool = True) -> None:
+        self._outlives_engine = outlives_engine
+        self._is_whole = False
         self.dropped = Counter[str]()
         self.failure: str | None = None
         self.refusal: str | None = None
         self.capped = False
         self._settings = settings
-        self._describe: Callable[[], Engine] | None = None
+        self._descriptions = deque[Callable[[], Engine]]()
         self._queue = deque[Record]()
         # Each of these two is written by one thread only, so neither needs a lock.
         self._put_bytes = self._saved_bytes = 0
@@ -45,7 +50,7 @@ class Tape:
         self._written_dropped: dict[str, int] = {}
         self._disk_error: str | None = None
         self._process = os.getpid()
-        self._started, self._closing = threading.Event(), threading.Event()
+        self._started, self._closing, self._wake = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, args=(forced,), name="rolltape", daemon=True)
         self._thread.start()
         # Rollouts that began before the process is up could not be promised to survive a kill.
@@ -53,26 +58,50 @@ class Tape:
 
     def put(self, record: Record, size: int = 0) -> None:
         if not self.failure:
+            if self._is_whole:
+                self._mark(whole=False)
             self._queue.append(record)
             self._put_bytes += size + _RECORD_BYTES
             if self._put_bytes - self._saved_bytes > MAX_UNSAVED_BYTES:
                 self._update_refusal()
 
+    def rest(self) -> None:
+        """No rollout is in flight. If the engine is killed before its next one, the trace is still finished.
+
+        That is how most engines end: Ray kills its actors, and vLLM an engine core that is slow to stop.
+        """
+        if self._outlives_engine and self._put_bytes and not (self._is_whole or self.dropped or self.failure):
+            self._mark(whole=True)
+            self._wake.set()
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        self._mark(whole=False)
+        self.dropped[reason] += count
+
     def cut_short(self, flight: Flight, reason: str) -> None:
-        self.dropped[reason] += 1
+        self.drop(reason)
         if flight.started:
             self._cut_keys.add(flight.key)
             self.put(End.partial(flight.key, flight.preempted_at))
 
     def describe_later(self, describe: Callable[[], Engine]) -> None:
         """Off the engine's thread, since describing an engine takes a moment."""
-        self._describe = describe
+        self._mark(whole=False)
+        self._descriptions.append(describe)
+        self._put_bytes += _RECORD_BYTES
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         # A forked child inherits this object, but not the thread or the duty to finish the trace.
         if os.getpid() == self._process:
+            self.rest()
             self._closing.set()
+            self._wake.set()
             self._thread.join(timeout)
+
+    def _mark(self, whole: bool) -> None:
+        self._is_whole = whole
+        if hasattr(self, "writer"):
+            self.writer.mark(self._put_bytes if whole else NO_MARK)
 
     def _run(self, forced: bool) -> None:
         try:
@@ -83,9 +112,13 @@ class Tape:
         finally:
             self._started.set()
         due = 0.0
-        while not self._closing.wait(due - time.monotonic()):
-            due = time.monotonic() + FLUSH_SECONDS
-            self._attempt(self._save)
+        while not self._closing.is_set():
+            if self._wake.wait(due - time.monotonic()):
+                self._wake.clear()
+                self._closing.wait(min(_REST_SECONDS, due - time.monotonic()))
+            if self._is_whole or time.monotonic() >= due:
+                due = time.monotonic() + FLUSH_SECONDS
+                self._attempt(self._save)
         self._attempt(self._save)
         if reason := self.failure or self._disk_error:
             if unsaved := (self._unsaved_keys | _keys_of(self._take_queue())) - self._cut_keys:
@@ -109,7 +142,7 @@ class Tape:
         self._update_refusal()
 
     def _fail(self, error: Exception) -> None:
-        warn(f"this engine is NOT being recorded any more: {error}")
+        give_up(f"this engine is NOT being recorded any more: {error}")
         self.refusal = self.failure = f"the recorder failed ({type(error).__name__})"
 
     def _update_refusal(self) -> None:
@@ -118,18 +151,17 @@ class Tape:
         self.refusal = self.failure or ((self._disk_error or "the disk was too slow") if full else None)
 
     def _save(self) -> None:
-        put_bytes = self._put_bytes
         if not self._folder and not self.failure:
             self._folder = self.writer.call(Scribe.open)
         self._save_dropped()
         if self.failure:
             return
-        if self._describe:
-            self.writer.call(Scribe.describe, self._describe())
-            self._describe = None  # it refers to the engine, which this thread must not keep alive
-        records = self._take_queue()
+        while self._descriptions:
+            self.writer.call(Scribe.describe, self._descriptions[0]())
+            self._descriptions.popleft()  # it refers to the engine, which this thread must not keep alive
+        put_bytes, records = self._put_bytes, self._take_queue()
         try:
-            journal_is_full = self.writer.call(Scribe.append, records)
+            journal_is_full = self.writer.call(Scribe.append, records, NO_MARK if self._descriptions else put_bytes)
         except Exception:
             self._unsaved_keys |= _keys_of(records)
             raise

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from time import perf_counter, time
+from time import time
 from typing import Any
 
 import numpy as np
 
 from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
-from rolltape.recorder.probe import Facts, Fingerprints, probe
 from rolltape.recorder.sampling import GRAMMAR_KEY
+from rolltape.recorder.settings import Settings
+from rolltape.recorder.workers import Workers
 
 # In a forced replay, a token's logprobs carry one more entry under this id: the entropy, with the pick as its rank.
 FORCED_ENTRY = -1
@@ -79,6 +80,16 @@ def _undo_processors(params: Any) -> None:
             params.logits_processors.append(processor)
 
 
+def first_worker_of(engine: Any) -> Workers:
+    """Not by RPC: while requests run, V0's other workers sit in a loop that answers none."""
+    worker = engine.model_executor.driver_worker
+
+    def call(method: Any, args: tuple[Any, ...]) -> list[Any]:
+        return [getattr(worker, method)(*args) if isinstance(method, str) else method(worker, *args)]
+
+    return Workers(call, hold_whole_model=engine.vllm_config.parallel_config.world_size == 1)
+
+
 class V0Adapter(Adapter):
     @staticmethod
     def _config(engine: Any) -> Any:
@@ -87,9 +98,19 @@ class V0Adapter(Adapter):
     def _tokenizer(self) -> Any:
         return self.engine.tokenizer and self.engine.get_tokenizer()
 
-    def _probe(self, known: Fingerprints) -> Facts:
-        # Not by RPC: while requests run, V0's other workers sit in a loop that answers none.
-        return probe(self.engine.model_executor.driver_worker, known)
+    @classmethod
+    def _follow_first_rank(cls, engine: Any, settings: Settings) -> None:
+        """V0 computes logprobs in every step, asked or not, so its ranks already do the same."""
+
+    def _shares_thread_with_program(self) -> bool:
+        """The engines that serve step by themselves, and are reached through calls."""
+        return type(self.engine).__name__ != "_AsyncLLMEngine" and not self.engine.process_request_outputs_callback
+
+    def _workers(self) -> Workers:
+        return first_worker_of(self.engine)
+
+    def _effects(self) -> list[str]:
+        return []
 
     def _hook(self) -> None:
         self._rows: list[tuple[int, list[int], list[float], int]] = []
@@ -99,7 +120,7 @@ class V0Adapter(Adapter):
             self.observe(scheduler, "schedule", before=self._scheduling, after=self._scheduled)
             self.observe(scheduler, "free_seq", after=self._freed)
         if hasattr(worker := self.engine.model_executor.driver_worker, "execute_method"):
-            self.observe(worker, "execute_method", after=self._executed)
+            self.observe(worker, "execute_method", before=self._executing, after=self._executed)
 
     def admit(self, group: Any, asked: Any) -> None:
         """`asked` still has the grammar that the engine has turned into code."""
@@ -118,7 +139,7 @@ class V0Adapter(Adapter):
                 sequence.rolltape_adapter = weakref.ref(self)
                 sequence.rolltape_asked = group.sampling_params.logprobs
             if group.lora_request:
-                self.recording.weights.adapter_loaded(group.lora_request, reloads=False)
+                self.recording.weights.adapter_requested(group.lora_request, reloads=False)
         except Exception as error:
             self.recording.fail(error, unadmitted=group.first_seq.seq_id not in self.recording.flights)
 
@@ -149,17 +170,17 @@ class V0Adapter(Adapter):
             token_ids = [row + [-1] * (width - len(row)) for row in tokens]
             logprobs = [row + [-np.inf] * (width - len(row)) for row in values]
             self.recording.step(handles, self.recording.weights.version, token_ids, logprobs, ranks)
-            self.recording.weights.step_ended()
+            if self.recording.active:
+                self.recording.weights.step_ended()
 
     def _scheduling(self) -> None:
         self._flush()
-        self._began = perf_counter()
         self._running = sum(len(scheduler.running) + len(scheduler.swapped) for scheduler in self.engine.scheduler)
 
     def _scheduled(self, result: Any) -> None:
         inputs, outputs, _ = result
         if inputs and self.recording.active:
-            self.recording.weights.before_step(self._began, self._running)
+            self._before_step(self._running)
         for metadata, scheduled in zip(inputs, outputs.scheduled_seq_groups, strict=True):
             flight = self.recording.flights.get(scheduled.seq_group.first_seq.seq_id)
             # Only the worker sees these parameters, so a client that asked for no logprobs gets none.
@@ -173,8 +194,13 @@ class V0Adapter(Adapter):
             self._flush()
             reason = sequence.status.get_finished_reason(sequence.status)
             self.recording.end(sequence.seq_id, sequence.get_output_len(), reason)
+            self.recording.rest_if_idle()
         else:
             self.recording.preempted(sequence.seq_id, sequence.get_output_len())
+
+    def _executing(self, method: Any, *_: Any, **__: Any) -> None:
+        if method != "execute_model":
+            self.calling()
 
     def _executed(self, _: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         if method != "execute_model":

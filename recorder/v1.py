@@ -1,18 +1,23 @@
 """Records the V1 engine at its scheduler, which every front end and both model runners go through."""
 
+import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
-from time import perf_counter, time
+from time import time
 from typing import Any
 
-from rolltape.recorder import stop_strings
+from rolltape.recorder import effects, kernels, stop_strings
 from rolltape.recorder.adapter import Adapter
 from rolltape.recorder.hooks import around, observe
-from rolltape.recorder.probe import Facts, Fingerprints, of_all_workers, probe
+from rolltape.recorder.recording import Recording, ReplayMode, asking_for_logprobs
+from rolltape.recorder.settings import Settings
+from rolltape.recorder.workers import Workers, runs_in_lockstep, workers_of
 
 
 def install() -> None:
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
+    from vllm.v1.executor.abstract import Executor
 
     loads_plugins = "load_general_plugins" in EngineCore.__init__.__code__.co_names
     V1Adapter.attach_on(EngineCore, "add_request")
@@ -20,6 +25,7 @@ def install() -> None:
     if hasattr(EngineCore, "set_weight_version"):
         observe(EngineCore, "set_weight_version", before=_label)
     V1Adapter.hook_calls(EngineCore)
+    around(Executor, "determine_available_memory", _reserve_memory)
     stop_strings.install()
     if not loads_plugins:
         global _run_engine_core
@@ -37,6 +43,15 @@ def run_engine_core(*args: Any, **kwargs: Any) -> None:
     _run_engine_core(*args, **kwargs)
 
 
+def _reserve_memory(original: Callable[[Any], list[int]], executor: Any) -> list[int]:
+    available = original(executor)
+    # If this fails, the engine starts all the same, and `effects_on` says what is not reserved.
+    with suppress(Exception):
+        if os.environ.get("ROLLTAPE_RECORD") or effects.IS_REPLAY in os.environ:
+            return effects.reserve_memory(executor, available)
+    return available
+
+
 def _close(core: Any, *_: Any, **__: Any) -> None:
     if adapter := V1Adapter.attached(core):
         adapter.recording.close()
@@ -47,6 +62,41 @@ def _label(core: Any, weight_version: str) -> None:
         adapter.recording.weights.label(weight_version)
 
 
+class Asker:
+    """Keeps the recorder's wish for logprobs from changing what an engine samples. Every rank of torchrun has one."""
+
+    def __init__(self, engine: Any) -> None:
+        self.top_k = 0
+        self.effects: list[str] = []
+        self._scheduler, config = engine.scheduler, engine.scheduler.vllm_config
+        self._in_lockstep = runs_in_lockstep(config)
+        self._keeps_fused_sampler = effects.leaves_fused_sampler(config)
+        if self._keeps_fused_sampler and workers_of(engine.model_executor, config).run(kernels.keep_fused_sampler):
+            self.effects.append("Requests that asked for no logprobs are sampled without vLLM's fused sampler.")
+        if self._keeps_fused_sampler or self._in_lockstep:
+            observe(self._scheduler, "schedule", after=self._scheduled)
+
+    @classmethod
+    def of(cls, engine: Any) -> "Asker":
+        if not hasattr(engine, "rolltape_asker"):
+            engine.rolltape_asker = cls(engine)
+        asker: Asker = engine.rolltape_asker
+        return asker
+
+    def _scheduled(self, output: Any, *_: Any, **__: Any) -> None:
+        # Every rank asks for every request, whatever the first goes on to keep, and even once it has stopped.
+        for new in output.scheduled_new_reqs if self._in_lockstep else ():
+            if params := new.sampling_params:
+                new.sampling_params = asking_for_logprobs(params, self.top_k)[1] or params
+        if self._keeps_fused_sampler:
+            asked = (self._scheduler.requests[name].sampling_params for name in output.num_scheduled_tokens)
+            output.rolltape_unasked = not any(map(_wants_logprobs, asked))
+
+
+def _wants_logprobs(params: Any) -> bool:
+    return bool(params and (params.logprobs is not None or getattr(params, "logprob_token_ids", None)))
+
+
 class V1Adapter(Adapter):
     @staticmethod
     def _config(engine: Any) -> Any:
@@ -55,8 +105,23 @@ class V1Adapter(Adapter):
     def _tokenizer(self) -> Any:
         return getattr(self.engine.structured_output_manager, "tokenizer", None)
 
-    def _probe(self, known: Fingerprints) -> Facts:
-        return of_all_workers(self.engine.model_executor.collective_rpc(probe, args=(known,)))
+    @classmethod
+    def _follow_first_rank(cls, engine: Any, settings: Settings) -> None:
+        Asker.of(engine).top_k = settings.top_k
+
+    def _shares_thread_with_program(self) -> bool:
+        return not hasattr(self.engine, "run_busy_loop")
+
+    def _workers(self) -> Workers:
+        return workers_of(self.engine.model_executor, self._config(self.engine))
+
+    def _effects(self) -> list[str]:
+        return effects.effects_on(self.engine.model_executor, self._config(self.engine)) + Asker.of(self.engine).effects
+
+    def _begin(self, settings: Settings, replay: ReplayMode) -> Recording:
+        if not replay:
+            Asker.of(self.engine).top_k = settings.top_k
+        return super()._begin(settings, replay)
 
     def _hook(self) -> None:
         self._scheduler = scheduler = self.engine.scheduler
@@ -90,14 +155,21 @@ class V1Adapter(Adapter):
             try:
                 request_id, params = request.request_id, request.sampling_params
                 # A pooling request samples nothing, and a streaming session's later inputs are not new requests.
-                if params is not None and self._scheduler.requests.get(request_id) is request:
+                is_new = params is not None and self._scheduler.requests.get(request_id) is request
+                if is_new and not (params.max_tokens == 1 and self._only_prefills(params)):
                     prompt = request.prompt_token_ids or []
                     self.recording.admit(request_id, request, arrived, prompt, params, _why_unreplayable(request))
             except Exception as error:
                 self.recording.fail(error, unadmitted=1)
 
+    def _only_prefills(self, params: Any) -> bool:
+        """With disaggregated prefill, this engine's one token is thrown away, and another samples the rollout."""
+        transfer = (params.extra_args or {}).get("kv_transfer_params") or {}
+        role = getattr(self._config(self.engine).kv_transfer_config, "kv_role", None)
+        return bool(transfer.get("do_remote_decode")) or role == "kv_producer"
+
     def _schedule(self, *args: Any, **kwargs: Any) -> Any:
-        began, running = perf_counter(), len(self._scheduler.running)
+        running = len(self._scheduler.running)
         if self._arrivals:
             self._admit_arrivals()
         output = self._vllm_schedule(*args, **kwargs)
@@ -106,7 +178,7 @@ class V1Adapter(Adapter):
             if output.scheduled_new_reqs:
                 self._start(output.scheduled_new_reqs)
             if output.total_num_scheduled_tokens and recording.active:
-                recording.weights.before_step(began, running)
+                self._before_step(running)
             # Stamped now: with asynchronous scheduling, an update can come before this step's output is collected.
             output.rolltape_version = recording.weights.version
         except Exception as error:
@@ -120,8 +192,8 @@ class V1Adapter(Adapter):
                 # Only the worker sees these parameters, so the client still gets exactly what it asked for.
                 new.sampling_params = flight.params or new.sampling_params
                 recording.start(flight, new.num_computed_tokens)
-            if new.lora_request and recording.active:
-                recording.weights.adapter_loaded(new.lora_request, getattr(new.lora_request, "load_inplace", False))
+            if (lora := new.lora_request) and recording.active:
+                recording.weights.adapter_requested(lora, getattr(lora, "load_inplace", False))
 
     def _update(self, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any) -> Any:
         self._updating = True
@@ -130,10 +202,12 @@ class V1Adapter(Adapter):
         try:
             if recording.flights:
                 self._record_tokens(replies, scheduler_output, model_runner_output)
+            if scheduler_output.total_num_scheduled_tokens and recording.active:
+                recording.weights.step_ended()
             if self._ends:
                 self._record_ends()
-            if scheduler_output.total_num_scheduled_tokens:
-                recording.weights.step_ended()
+            if not recording.flights:
+                recording.rest_if_idle()
         except Exception as error:
             recording.fail(error)
         return replies
@@ -205,6 +279,8 @@ class V1Adapter(Adapter):
                 self._record_ends()
             for request_id, length in stop_strings.notes_in(request_ids):
                 self.recording.correct_end(request_id, length, "stop")
+            if not self._updating:
+                self.recording.rest_if_idle()
         except Exception as error:
             self.recording.fail(error)
         return result

@@ -1,8 +1,9 @@
 """Numbers an engine's weight versions, however the trainer changes them.
 
-No single hook sees every kind of update, so the weights themselves are fingerprinted whenever one could have
-happened. That is done only just before a step runs: at any other time the engine may be asleep, with its weights
-unmapped, or halfway through an update. All changes between two steps make one version.
+No hook sees every kind of update, and on a GPU a write takes no time that could be noticed. So the weights themselves
+are fingerprinted on both sides of each opening, a stretch in which the program can run code of its own. Always right
+before or after a step: at any other time the engine may be asleep, with its weights unmapped, or halfway through an
+update. All changes in one opening make one version.
 """
 
 import json
@@ -14,48 +15,102 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from rolltape.recorder.hooks import warn
+from rolltape.recorder.hooks import REPORT, warn
 from rolltape.recorder.plain import plain
-from rolltape.recorder.probe import Facts, Fingerprints, signals
+from rolltape.recorder.workers import Facts, signals
 from rolltape.traces.secrets import scrub
 
-# Routine fingerprints take this share of the engine's time, unless that puts them too far apart.
+# Routine fingerprints find writes by other threads and processes. They take this share of the engine's time, unless
+# that puts them too far apart.
 _ROUTINE_SHARE = 0.0002
 _LONGEST_WAIT = 10.0
-# Copying weights holds an engine up for longer than this between two steps.
-_SHORTEST_UPDATE = 0.002
 _LABEL_NAMES = ("weight_version", "model_version", "version", "global_steps", "global_step")
+
+
+class Adapters:
+    """Notices when a LoRA adapter gets other weights: by its files before it is loaded, or by its digest afterwards."""
+
+    def __init__(self) -> None:
+        self.changed: dict[str, Any] | None = None  # since the last version
+        self._described: dict[int, dict[str, Any]] = {}
+        self._latest: dict[str, tuple[int, tuple[Any, ...]]] = {}  # each name's id and files
+        self._digests: dict[int, str] = {}
+        self._announced = set[int]()  # ids whose next digest is the change that their files showed
+        self._reported: dict[int, str] = {}
+
+    def requested(self, lora: Any, reloads: bool) -> bool:
+        """Says whether it may have other weights. Under a known id, workers read the files only if it `reloads`."""
+        number, name = int(lora.lora_int_id), str(lora.lora_name)
+        if number in self._described and not reloads:
+            return False
+        stats = map(Path.stat, sorted(Path(lora.lora_path).glob("adapter_model*")))
+        files = (str(lora.lora_path), *((stat.st_size, stat.st_mtime_ns) for stat in stats))
+        is_new = number not in self._described
+        last_number, last_files = self._latest.get(name, (number, files))
+        self._described[number], self._latest[name] = describe_adapter(lora), (number, files)
+
+        if files != last_files:
+            self.changed = self._described[number]
+            self._announced.add(number)
+        elif is_new and last_number in self._digests:
+            # A new id takes an old name's place, so it is held against the weights that the name had.
+            self._digests[number] = self._digests[last_number]
+        return is_new or files != last_files
+
+    def compare(self, digests: dict[int, str], after_step: bool) -> None:
+        for number, digest in digests.items():
+            if self._digests.get(number, digest) != digest and number not in self._announced:
+                self.changed = self._described.get(number, {"id": number})
+        self._digests |= digests
+        if after_step:
+            self._announced.clear()
+
+    def news(self) -> list[dict[str, Any]]:
+        """Those whose digest the trace does not have yet."""
+        ready = self._digests.keys() & self._described.keys() - self._announced
+        new = {number: self._digests[number] for number in ready if self._reported.get(number) != self._digests[number]}
+        self._reported |= new
+        return [self._described[number] | {"digest": digest} for number, digest in new.items()]
 
 
 class WeightVersions:
     def __init__(
         self,
-        probe: Callable[[Fingerprints], Facts],
+        probe: Callable[[], Facts],
         emit: Callable[..., None],
-        on_first_step: Callable[[Facts], None],
+        describe: Callable[[Facts], None],
         caches_prefixes: bool,
     ) -> None:
         self.version = 0
         self._probe = probe
         self._emit = emit
-        self._on_first_step = on_first_step
+        self._describe = describe
         self._caches_prefixes = caches_prefixes
-        self._known: Facts | None = None
-        self._adapters: dict[int, tuple[Any, ...]] = {}
+        self._first: Facts | None = None
+        self._known = Facts()
+        self._adapters = Adapters()
         self._cache_used = False
+        self._running = 0
+        # The head's dtype, and an adapter that a request brings, show only once a step has run.
+        self._looks_after_step = True
         # Since the last fingerprint:
-        self._suspicion: str | None = None
+        self._steps = 0
+        self._was_open = False
+        self._via: str | None = None
         self._label: str | None = None
-        self._changed_adapter: dict[str, Any] | None = None
         self._declared: int | None = None
         self._loads = signals.loads
-        self._stepped_unchecked = False
-        self._step_ended = self._next_routine = perf_counter()
-        self._usual_gap = 0.0
+        self._next_routine = 0.0
 
-    def suspect(self, via: str, *arguments: Any) -> None:
-        """Notes a call that may change the weights, and the trainer's label for them if it carries one."""
-        self._suspicion = via
+    def open(self) -> None:
+        """The program is about to run code of its own. What the steps so far ran on is settled first."""
+        if self._steps > 1 and not self._was_open:
+            self._check()
+        self._was_open = True
+
+    def called(self, via: str | None, *arguments: Any) -> None:
+        """Notes code that may have changed the weights, and the trainer's label for them if its call carries one."""
+        self._was_open, self._via = True, via or self._via
         self._label = next(filter(None, map(_label_in, arguments)), self._label)
 
     def label(self, label: object) -> None:
@@ -65,82 +120,87 @@ class WeightVersions:
     def declare(self, version: int) -> None:
         """A replay repeats the recording's updates under the recording's numbers."""
         self._declared = version
-        self._suspicion = "replay"
+        self.called("replay")
 
-    def adapter_loaded(self, lora: Any, reloads: bool) -> None:
-        """An adapter keeps its id across updates; one counts only if the engine reads the changed files again."""
-        if lora.lora_int_id in self._adapters and not reloads:
-            return
-        files = sorted(Path(lora.lora_path).glob("adapter_model*"))
-        state = (lora.lora_path, *((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)))
-        if self._adapters.setdefault(lora.lora_int_id, state) != state:
-            self._adapters[lora.lora_int_id] = state
-            self._changed_adapter = describe_adapter(lora)
-            self._suspicion = "lora"
+    def adapter_requested(self, lora: Any, reloads: bool) -> None:
+        if self._adapters.requested(lora, reloads):
+            self._looks_after_step = True
+            self.called("lora" if self._adapters.changed else None)
 
     def cache_reset(self, succeeded: bool) -> None:
         self._cache_used &= not succeeded
         self._emit("cache_reset", succeeded=succeeded)
 
+    def before_step(self, running: int) -> None:
+        """`running` is how many rollouts held KV when the engine began to schedule the step."""
+        self._running = running
+        # After an idle spell there is no pipeline to drain, and another process may have written meanwhile.
+        prompted = self._was_open or not running or self._label or signals.label or signals.loads != self._loads
+        if prompted or perf_counter() >= self._next_routine:
+            self._check()
+            # Given through a call, in a worker, or in this process.
+            if label := self._label or signals.label:
+                self._emit("label", label=scrub(label))
+            self._was_open, self._via, self._label, signals.label = False, None, None, None
+        self._steps += 1
+
     def step_ended(self) -> None:
         self._cache_used = True
-        self._step_ended = perf_counter()
+        if self._looks_after_step and self._first and not self._was_open:
+            self._looks_after_step = False
+            self._check(after_step=True)
 
-    def before_step(self, began: float, running: int) -> None:
-        """`began` is when the engine started to schedule the step, and `running` how many rollouts then held KV."""
-        gap = began - self._step_ended
-        held_up = gap > _SHORTEST_UPDATE + 3.0 * self._usual_gap
-        # A long gap raises it only a little, yet enough that an engine whose every gap is long is not always probed.
-        self._usual_gap += (_SHORTEST_UPDATE * bool(running) if held_up else gap - self._usual_gap) / 16.0
-        if signals.loads != self._loads:
-            self._suspicion = self._suspicion or "load_weights"
-        prompted = held_up or self._suspicion or self._label or signals.label
-        if prompted or began >= self._next_routine:
-            checking = perf_counter()
-            self._check(running, exact=bool(prompted) or not self._stepped_unchecked)
-            self._step_ended = perf_counter()
-            self._next_routine = self._step_ended + min((self._step_ended - checking) / _ROUTINE_SHARE, _LONGEST_WAIT)
-            self._stepped_unchecked = False
-        else:
-            self._stepped_unchecked = True
-
-    def _check(self, running: int, exact: bool) -> None:
-        known = self._known or self._first_facts()
-        facts = self._probe(known.fingerprints) if self._known and not known.failure else known
-        if facts.failure and not known.failure:
+    def _check(self, after_step: bool = False) -> None:
+        began = perf_counter()
+        facts = self._known if self._known.failure else self._probe()
+        if not self._first:
+            self._begin(facts)
+        elif facts.failure and not self._known.failure:
             raise RuntimeError(f"the weights could not be read: {facts.failure}")
-        # The probe leaves the digests out while the first worker's weights are the known ones.
-        described = known if facts.fingerprints[:1] == known.fingerprints[:1] else facts
-        self._known = replace(described, fingerprints=facts.fingerprints, label=None, loads=facts.loads)
-        changed = facts.fingerprints != known.fingerprints or bool(self._changed_adapter)
-        if changed or facts.loads != known.loads or self._declared is not None:
-            self.version = self.version + 1 if self._declared is None else self._declared
-            prefix_cache_kept = self._caches_prefixes and self._cache_used
-            self._emit(
-                "weights",
-                via=self._suspicion or "fingerprint",
-                exact=exact,
-                changed=changed,
-                weights_digest=self._known.weights_digest,
-                part_digests=self._known.part_digests,
-                running=running,
-                cache_cleared=not self._cache_used,
-                prefix_cache_kept=prefix_cache_kept,
-                cached_kv_outlived=prefix_cache_kept or running > 0,
-                **({"lora": self._changed_adapter} if self._changed_adapter else {}),
-            )
-        # Given in a worker, through a call, or in this process.
-        if label := facts.label or self._label or signals.label:
-            self._emit("label", label=scrub(label))
-        self._suspicion = self._label = self._changed_adapter = self._declared = signals.label = None
-        self._loads = signals.loads
+        elif facts.head_dtype and not self._first.head_dtype:
+            self._first = replace(self._first, head_dtype=facts.head_dtype)
+            self._describe(self._first)
 
-    def _first_facts(self) -> Facts:
-        facts = self._probe(())
+        self._adapters.compare(facts.adapters, after_step)
+        self._count_version(facts)
+        for adapter in self._adapters.news():
+            self._emit("adapter", **adapter)
+
+        self._known, self._label = facts, facts.label or self._label
+        self._steps, self._loads = 0, signals.loads
+        ended = perf_counter()
+        self._next_routine = ended + min((ended - began) / _ROUTINE_SHARE, _LONGEST_WAIT)
+
+    def _begin(self, facts: Facts) -> None:
         if facts.failure:
-            warn(f"weight updates are NOT being tracked: {facts.failure}")
-        self._on_first_step(facts)
-        return facts
+            warn(f"weight updates are NOT being tracked: {facts.failure}. {REPORT}")
+        self._first = self._known = facts
+        self._describe(facts)
+
+    def _count_version(self, facts: Facts) -> None:
+        known, adapter = self._known, self._adapters.changed
+        written = (facts.fingerprints, facts.part_digests) != (known.fingerprints, known.part_digests)
+        changed = written or bool(adapter)
+        loaded = facts.loads != known.loads
+        if not (changed or loaded or self._declared is not None):
+            return
+        self.version = self.version + 1 if self._declared is None else self._declared
+        prefix_cache_kept = self._caches_prefixes and self._cache_used
+        self._emit(
+            "weights",
+            via=self._via or ("load_weights" if loaded else "fingerprint"),
+            # The step before this one began on the old weights, or the change comes with this step's own requests.
+            exact=self._steps <= 1 or self._declared is not None or (self._was_open and not (written or loaded)),
+            changed=changed,
+            weights_digest=facts.weights_digest,
+            part_digests=facts.part_digests,
+            running=self._running,
+            cache_cleared=not self._cache_used,
+            prefix_cache_kept=prefix_cache_kept,
+            cached_kv_outlived=prefix_cache_kept or self._running > 0,
+            **({"lora": adapter} if adapter else {}),
+        )
+        self._adapters.changed = self._declared = None
 
 
 def describe_adapter(lora: Any) -> dict[str, Any]:

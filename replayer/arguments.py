@@ -4,6 +4,7 @@ A trace is data from anywhere, so nothing in it may choose code to run or a plac
 name either. Text can, and is taken only where it is a bare word under a known name, or says where the model is.
 """
 
+import math
 import re
 from typing import Any
 
@@ -24,6 +25,14 @@ _DEPLOYMENT = re.compile(
     r"|distributed_.*|data_parallel_.*|master_.*|nnodes|node_rank|enable_sleep_mode|weight_transfer_config"
     r"|(dis|en)able_log_.*|max_log_len|use_tqdm_on_load|otlp_.*|collect_detailed_traces|kv_events_config"
     r"|profiler_config|logging_config|log_level|allowed_(local_)?media_.*"
+    # It adds methods for the trainer to call, and a replay calls none.
+    r"|worker_extension_cls"
+)
+# These divide or move experts among workers, and vLLM refuses some of them without enough. The first need data
+# parallelism, and the others any second worker.
+_OF_DATA_PARALLELISM = re.compile(r"all2all_backend|enable_elastic_ep|enable_dbo|dbo_.*|ubatch_size|.*_for_dp_.*")
+_OF_EXPERT_PARALLELISM = re.compile(
+    r"enable_expert_parallel|enable_eplb|eplb_.*|num_redundant_experts|expert_placement_strategy|enable_ep_.*"
 )
 
 # Resolved settings that bear on logprobs, as the argument that sets each and where a recording holds it.
@@ -51,10 +60,39 @@ def carry_over(engine: Engine, pin: bool = False) -> tuple[dict[str, Any], list[
         wanted.setdefault("dtype", engine.dtype)
     if (head := engine.config.get("model_config.head_dtype")) == "float32" != engine.dtype:
         wanted.setdefault("head_dtype", head)
-    if pin:
+    if pin or lost_its_arguments(engine):
         wanted |= resolved_settings(engine)
     withheld: list[str] = []
     return _inert_members(wanted, "", withheld), withheld
+
+
+def lost_its_arguments(engine: Engine) -> bool:
+    """A front end that ran without the recorder has told it nothing, not even the model."""
+    return engine.name == "vllm" and "model_config.model" in engine.config and not engine.arguments
+
+
+def on_one_engine(carried: dict[str, Any], recorded: Engine, settings: dict[str, Any]) -> dict[str, Any]:
+    """A replay has no data parallelism. Where that divided the experts, they get as many workers in another way."""
+    config, carried = recorded.config, dict(carried)
+    replicas = config.get("parallel_config.data_parallel_size")
+    has_experts = any(re.search(r"hf_config.*\.(num|n)_\w*experts$", name) and config[name] for name in config)
+    if type(replicas) is int and replicas > 1 and has_experts and "tensor_parallel_size" not in settings:
+        workers = replicas * _count(config.get("parallel_config.tensor_parallel_size"))
+        heads = next((value for name, value in config.items() if name.endswith("_config.num_attention_heads")), None)
+        carried["tensor_parallel_size"] = tensor = math.gcd(workers, _count(heads or workers))
+        if workers > tensor:
+            carried["pipeline_parallel_size"] = workers // tensor * _count(carried.get("pipeline_parallel_size"))
+
+    is_one_worker = _count((carried | settings).get("tensor_parallel_size")) == 1
+    return {
+        name: value
+        for name, value in carried.items()
+        if not (_OF_DATA_PARALLELISM.fullmatch(name) or (is_one_worker and _OF_EXPERT_PARALLELISM.fullmatch(name)))
+    }
+
+
+def _count(value: Any) -> int:
+    return value if type(value) is int and value > 0 else 1
 
 
 def resolved_settings(engine: Engine) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import heapq
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from rolltape.recorder.kernels import kernel_variables
 from rolltape.replayer.plan import Task
 from rolltape.replayer.process import POLL_SECONDS, Crash, run_task
 from rolltape.replayer.selection import Selected
@@ -17,6 +19,8 @@ from rolltape.traces.schema import REPORTS_FOLDER
 
 # A local cluster listens on the loopback interface only, and reports to nobody.
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# What steers an engine and its build. A cluster that is already up has not inherited these from the user's shell.
+_FORWARDED = re.compile(r"(VLLM_(?!HOST_IP$|PORT$)|HF_|UV_|ROLLTAPE_CACHE$|ROLLTAPE_GROUP$).*")
 _QUIET = {"logging_level": "error", "log_to_driver": False}
 
 
@@ -56,14 +60,19 @@ class Cluster:
     def _submit(self, task: Task) -> Iterator[tuple[Any, Task]]:
         available = int(self._ray.cluster_resources().get("GPU", 0))
         gpus = _gpus_per_engine(task) if available else 0
-        if gpus > available:
+        nodes = [int(node["Resources"].get("GPU", 0)) for node in self._ray.nodes() if node["Alive"]]
+        if gpus > max(nodes):
             raise RolltapeError(
-                f"the engine needs {gpus} GPUs and the cluster has {available}. Pass --set tensor_parallel_size=N."
+                f"the engine needs {gpus} GPUs on one node, and the cluster's largest has {max(nodes)}. Lower "
+                "tensor_parallel_size or pipeline_parallel_size with --set. To span nodes with one engine, leave out "
+                "--ray and pass --set distributed_executor_backend=ray."
             )
+        room = sum(count // gpus for count in nodes) if gpus else 1
+        variables = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
         # Ray's own retry would write the shard's first rollouts twice.
-        remote = self._ray.remote(num_gpus=gpus, max_retries=0)(_run_on_node)
-        for ids in shard(task.job.ids, self._selected, self._workers or (available // gpus if gpus else 1)):
-            yield remote.remote(task.only(ids)), task.only(ids)
+        remote = self._ray.remote(num_gpus=gpus, max_retries=0, max_calls=1)(_run_on_node)
+        for ids in shard(task.job.ids, self._selected, self._workers or room):
+            yield remote.remote(task.only(ids), variables | kernel_variables()), task.only(ids)
 
     def _outcome(self, reference: Any, task: Task) -> Crash | None:
         try:
@@ -112,7 +121,8 @@ def _gpus_per_engine(task: Task) -> int:
     return int(tensor) * int(pipeline)
 
 
-def _run_on_node(task: Task) -> Crash | RolltapeError | None:
+def _run_on_node(task: Task, variables: dict[str, str]) -> Crash | RolltapeError | None:
+    os.environ.update(variables)
     if not (Path(task.job.output) / REPORTS_FOLDER).is_dir():
         return RolltapeError(f"{os.uname().nodename} cannot see {task.job.output}. Write to a shared file system.")
     try:

@@ -25,9 +25,11 @@ from rolltape.traces.manifest import update_manifest
 from rolltape.traces.reader import Trace
 from rolltape.traces.schema import REPORTS_FOLDER
 from rolltape.traces.secrets import scrub
+from rolltape.traces.text import printable
 
 # These may change between a run and its resumption: they do not bear on the result.
 _INCIDENTAL = {"gpu_memory_utilization", "hf_token", "download_dir", "concurrency", "retries", "timeout"}
+_INCIDENTAL |= {"prompt_logprobs_limit"}
 _MAX_CRASHES = 32
 _MAX_LOST_WORKERS = 8
 _HOPELESS = 4
@@ -89,6 +91,7 @@ def _notes(trace: Trace, options: Options) -> dict[str, Any]:
         "engine": scrub(options.engine),
         "settings": scrub(options.settings),
         "cold": options.cold,
+        "other_weights": options.other_weights,
         "subset": options.is_subset,
         "signature": hashlib.sha256(signed.encode()).hexdigest()[:32],
         "complete": False,
@@ -110,12 +113,11 @@ class _Run:
         self._done = output.settle(path)
         self._crashed_before = any(attempt.crashed for attempt in self._ledger.attempts())
         self._crashes: list[Crash] = []
+        self._conditions_said = set[str]()
 
     def complete(self, tasks: list[Task]) -> None:
         if self._done:
             self._say(f"Resuming: {len(self._done):,} of {len(self._selected):,} rollouts are already replayed.")
-        for name in sorted({name for task in tasks for name in task.withheld}):
-            self._say(f"The recorded {name} is not used, since it may name code. Pass it with --set if you trust it.")
         tasks = self._unfinished(tasks)
         with ExitStack() as stack:
             run = self._run_here
@@ -145,6 +147,7 @@ class _Run:
             "selected": len(self._selected),
             "skipped": {scrub(why): count for why, count in skipped.items()},
             "not_reproduced": self._ledger.not_reproduced(self._done),
+            "conditions": self._ledger.conditions(),
             "complete": True,
         }
 
@@ -188,4 +191,12 @@ class _Run:
         total = sum(rollout.tokens for rollout in self._selected.values() if not rollout.unreplayable)
         done = sum(rollout.tokens for name, rollout in self._selected.items() if name in self._done)
         before = self._ledger.tokens()
-        return lambda: self._progress(min(total, done + self._ledger.tokens() - before), total)
+
+        def tick() -> None:
+            for sentence in self._ledger.conditions():
+                if sentence not in self._conditions_said:
+                    self._conditions_said.add(sentence)
+                    self._say(printable(sentence))
+            self._progress(min(total, done + self._ledger.tokens() - before), total)
+
+        return tick

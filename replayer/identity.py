@@ -1,5 +1,9 @@
 """Stops a replay on other weights or another tokenizer than were recorded, which would read as a divergence."""
 
+from pathlib import Path
+from typing import Any
+
+from rolltape.recorder.digests import saved_adapter_digest
 from rolltape.replayer.job import Job
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.identity import same_parts
@@ -18,12 +22,25 @@ def check_tokenizer(job: Job, name: str, digest: str | None) -> None:
         )
 
 
+def check_adapter(job: Job, version: int, lora: dict[str, Any], folder: str) -> None:
+    earlier = (event for event in job.events if event.kind == "adapter" and event.weight_version <= version)
+    digests = [event.details.get("digest") for event in earlier if event.details.get("id") == lora.get("id")]
+    if not (job.check_identity and digests and Path(folder, "adapter_model.safetensors").is_file()):
+        return
+    recorded = str(digests[-1])
+    if False in same_parts(saved_adapter_digest(folder, in_float16="/float16" in recorded), recorded).values():
+        raise RolltapeError(
+            f"{folder} does not hold the LoRA adapter that was recorded at weight version {version}. "
+            "Name that version's adapter with --weights, or pass --other-weights to go on."
+        )
+
+
 def check_weights(
     job: Job, version: int, checkpoint: str, in_float16: bool, embedding: str | None, parts: str | None
-) -> None:
-    """`embedding` and `parts` are the digests of the weights at hand. Whatever either side lacks is passed over."""
+) -> str:
+    """`embedding` and `parts` are the digests of the weights at hand. Returns a sentence on what was compared."""
     if not job.check_identity:
-        return
+        return "The weights were not compared with the recorded ones."
     known = {0: vars(job.recorded)} | job.updates
     recorded = known[max(updated for updated in known if updated <= max(version, 0))]
     same = {}
@@ -41,3 +58,11 @@ def check_weights(
             f"{checkpoint} does not hold the weights that were recorded as version {version}: they differ in "
             f"{', '.join(differing)}. Name that version's checkpoint with --weights, or pass --other-weights to go on."
         )
+
+    if not same:
+        return "The weights could not be compared with the recorded ones: the two have no digest in common."
+    known_parts = same_parts(recorded.get("part_digests"), recorded.get("part_digests")) | same_parts(parts, parts)
+    compared = {name.partition(":")[0] for name in same}
+    passed_over = sorted({name.partition(":")[0] for name in known_parts} - compared)
+    sentence = f"The weights match the recorded digests of {', '.join(sorted(compared))}."
+    return sentence + (f" Not comparable: {', '.join(passed_over)}." if passed_over else "")

@@ -13,8 +13,9 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rolltape.replayer.checkpoints import is_adapter
+from rolltape.traces.access import private
 from rolltape.traces.engine import Engine, Event
-from rolltape.traces.frames import private
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch
 from rolltape.traces.schema import PARTIAL
@@ -60,6 +61,24 @@ class Job:
     @property
     def updates(self) -> dict[int, dict[str, Any]]:
         return updates_in(self.events)
+
+    def checkpoint_at(self, version: int) -> str:
+        """The whole model's weights: those last named, up to this version."""
+        named = (self.weights[given] for given in sorted(self.weights, reverse=True) if given <= version)
+        return next((location for location in named if not is_adapter(location)), self.model)
+
+    def adapter_at(self, version: int, lora: dict[str, Any]) -> str:
+        """Where a rollout's adapter is. An update that loaded one adapter leaves the others as they were."""
+        updates = self.updates
+        for given in sorted(self.weights.keys() | updates.keys(), reverse=True):
+            loaded = updates.get(given, {}).get("lora") or {}
+            if given > version or loaded.get("id", lora.get("id")) != lora.get("id"):
+                continue
+            if is_adapter(self.weights.get(given)):
+                return self.weights[given]
+            if loaded:
+                break
+        return str(lora.get("path"))
 
     def rollouts(self) -> Iterator[Rollout]:
         """Streams the rollouts in stored order. Each call starts again."""
@@ -109,6 +128,10 @@ class Reporter:
     def ready(self) -> None:
         """The engine has started and passed its checks."""
         self.send("ready")
+
+    def condition(self, sentence: str) -> None:
+        """Something that the replay runs with. The user is told once, and the trace keeps it."""
+        self.send("condition", sentence=sentence)
 
     def progress(self, tokens: int) -> None:
         """This many more generated tokens have been replayed."""

@@ -19,6 +19,7 @@ class Attempt:
     crashed: bool = False
     fatal: str | None = None
     tokens: int = 0
+    conditions: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     not_reproduced: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     _offset: int = 0
@@ -38,6 +39,8 @@ class Attempt:
                     self.crashed = True
                 case {"kind": "fatal", "message": message}:
                     self.fatal = self.fatal or message
+                case {"kind": "condition", "sentence": sentence}:
+                    self.conditions.append(sentence)
                 case {"kind": "progress", "tokens": tokens}:
                     self.tokens += tokens
                 case {"kind": "skip", "rollout": rollout, "why": why}:
@@ -58,6 +61,9 @@ class Ledger:
 
     def tokens(self) -> int:
         return sum(attempt.tokens for attempt in self.attempts())
+
+    def conditions(self) -> list[str]:
+        return list(dict.fromkeys(scrub(sentence) for attempt in self.attempts() for sentence in attempt.conditions))
 
     def skipped(self) -> dict[str, str]:
         return {name: why for attempt in self.attempts() for name, why in attempt.skipped.items()}

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rolltape.replayer.arguments import carry_over, without_model
-from rolltape.replayer.checkpoints import checkpoints_of, locate
+from rolltape.replayer.arguments import carry_over, on_one_engine, without_model
+from rolltape.replayer.checkpoints import checkpoints_of, is_adapter, locate
 from rolltape.replayer.environments.spec import Server, is_reference, parse
 from rolltape.replayer.identity import DUMMY_START
 from rolltape.replayer.job import Backend, Job, updates_in
@@ -25,6 +25,7 @@ class Task:
     withheld: list[str]  # recorded arguments that only the user may pass again
     fillers: dict[str, set[Filler]]
     scored_cold: set[str]  # rollouts that read a stale prefix cache, which only decoding repeats
+    versions: set[int]  # the weight versions that its rollouts were sampled under
 
     def only(self, ids: list[str]) -> "Task":
         primers = [primer.id for primer in primers_of(ids, self.fillers)]
@@ -43,6 +44,7 @@ def plan(trace: Trace, selected: dict[str, Selected], output: Path, options: Opt
         if merged is not task:
             merged.job.ids.extend(ids)
             merged.job.writers.append(source.name)
+            merged.versions.update(task.versions)
     return list(tasks.values())
 
 
@@ -60,6 +62,9 @@ def _task(trace: Trace, source: Source, selected: dict[str, Selected], output: P
     settings = dict(options.settings)
     named = str(settings.pop("model", None) or options.model or "")
     carried, withheld = carry_over(source.engine, options.pin)
+    carried = on_one_engine(carried, source.engine, settings)
+    if backend == "reference" and options.pin and "dtype" in carried:
+        settings.setdefault("dtype", carried["dtype"])
     if isinstance(spec, Server):
         if options.pin or options.weights or options.cold:
             raise RolltapeError(
@@ -96,13 +101,15 @@ def _task(trace: Trace, source: Source, selected: dict[str, Selected], output: P
         server=spec.url if isinstance(spec, Server) else None,
     )
     withheld = [name for name in withheld if name.split(".")[0] not in settings]
-    return Task(job, options.engine and str(spec), withheld, fillers, stale.keys() - fillers.keys()).only(ids)
+    scored_cold = stale.keys() - fillers.keys()
+    return Task(job, options.engine and str(spec), withheld, fillers, scored_cold, versions or {0}).only(ids)
 
 
 def _weights(source: Source, used: set[int], options: Options, named_model: str | None) -> dict[int, str]:
     """Stops where a rollout would meet other weights than it was sampled under: that would read as a divergence."""
     updates = updates_in(source.events)
     weights = checkpoints_of(options.weights, sorted({0, *used, *updates}), source.events)
+    weights = _adapters_in_place(source) | weights
     # Loading the same weights again starts a version too.
     at_start = {0}
     for version in sorted(updates.keys() - weights.keys()):
@@ -111,6 +118,10 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
         elif updates[version].get("changed") is False and version - 1 in at_start:
             at_start.add(version)
     if options.other_weights:
+        # Each version that is not named keeps the weights of the last one that is.
+        for version in sorted(used - weights.keys()):
+            if earlier := [given for given in weights if given < version]:
+                weights[version] = weights[max(earlier)]
         return weights
     # With a digest, the back end can tell whether real weights had been loaded in time.
     if (
@@ -130,12 +141,24 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
     return weights
 
 
+def _adapters_in_place(source: Source) -> dict[int, str]:
+    """Updates that loaded the last adapter to be saved in a folder. Its digest will show whether it is still that."""
+    digested = {(event.weight_version, event.details.get("path")) for event in source.events if event.kind == "adapter"}
+    last = {path: version for version, path in sorted(_loaded_adapters(source).items())}
+    return {version: path for path, version in last.items() if (version, path) in digested and is_adapter(path)}
+
+
+def _loaded_adapters(source: Source) -> dict[int, str]:
+    paths = {version: (details.get("lora") or {}).get("path") for version, details in updates_in(source.events).items()}
+    return {version: path for version, path in paths.items() if isinstance(path, str)}
+
+
 def _check_first_adapters(source: Source, rollouts: Iterable[Selected]) -> None:
     """Version 0 takes each adapter from where it was recorded, unless the trainer went on to save others there."""
-    overwritten = {(details.get("lora") or {}).get("path") for details in updates_in(source.events).values()} - {None}
+    overwritten = set(_loaded_adapters(source).values())
     for rollout in rollouts:
         if rollout.adapter in overwritten and 0 in rollout.versions:
             raise RolltapeError(
-                f"the LoRA adapter at {rollout.adapter} was overwritten after weight version 0. "
+                f"the LoRA adapter at {rollout.adapter} was overwritten after weight version 0, or was never saved. "
                 "Name that version's adapter with --weights 0=PATH."
             )

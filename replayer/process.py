@@ -14,20 +14,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from rolltape.analysis.cache import cache_root
 from rolltape.replayer import worker
+from rolltape.replayer.conditions import report_plan
 from rolltape.replayer.environments import prepare
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.ledger import Attempt
-from rolltape.replayer.locks import locked
 from rolltape.replayer.output import WRITING_LOCK
 from rolltape.replayer.plan import Task
+from rolltape.traces.access import private
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.frames import private
+from rolltape.traces.locks import locked
 from rolltape.traces.schema import REPORTS_FOLDER
 from rolltape.traces.secrets import scrub
 
 POLL_SECONDS = 0.25
+# A killed worker that is stuck in the GPU's driver may never end.
+_EXIT_SECONDS = 60.0
 # Leads the engine's process group, and ends the group when its input closes, which happens even on our SIGKILL.
 _WATCHDOG = 'trap "" TERM; read _; kill -TERM 0; sleep 1; kill -KILL 0'
 _EXCEPTION = re.compile(r"\b(\w*(?:Error|Exception): .+|Value error, .+)")
@@ -48,8 +53,7 @@ def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | Non
     job, python, variables = _launch_details(task)
     reporter = Reporter(Path(job.output) / REPORTS_FOLDER / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl")
     reporter.send("start", ids=job.ids)
-    for name in task.withheld:
-        reporter.not_reproduced(f"the engine argument {name} (pass it again with --set if you trust it)")
+    report_plan(job, task.versions, task.withheld, reporter)
     for name in task.scored_cold.intersection(job.ids):
         reporter.not_reproduced("the prefix that they read from the cache of earlier weights", name)
     # Not in the trace: the job and the engine's log may hold credentials.
@@ -120,6 +124,22 @@ def _supervised(
                 process.wait(2)
             os.killpg(watchdog.pid, signal.SIGKILL)
             process.wait()
+            _wait_for_group(watchdog.pid)
+
+
+def _wait_for_group(group: int) -> None:
+    """Tensor-parallel workers hold their GPUs' memory until they are gone, and the next engine needs it."""
+
+    def is_left(process: psutil.Process) -> bool:
+        with suppress(OSError, psutil.Error):
+            # A zombie whose other threads still run has not given anything back.
+            has_ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+            return os.getpgid(process.pid) == group and not has_ended
+        return False
+
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(map(is_left, psutil.process_iter())) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _last_words(log: Path, code: int) -> str:

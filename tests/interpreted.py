@@ -23,6 +23,10 @@ def allow_asynchronous_scheduling():
         config.scheduler_config.async_scheduling = True
 
     CpuPlatform.check_and_update_config = staticmethod(check)
+
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
 """
 
 

@@ -23,6 +23,7 @@ def cli(*arguments, code=0, env=None, cwd=None):
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, check=False)
     assert done.returncode == code, done.stdout[-3000:] + done.stderr[-6000:]
     assert "Traceback" not in done.stderr, done.stderr[-6000:]
+    assert code or "the engine died" not in done.stderr, done.stderr[-6000:]
     return done
 
 

@@ -1,7 +1,9 @@
 """Tiny random Llama checkpoints and LoRA adapters, for tests in which the text does not matter."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -46,6 +48,19 @@ def write_adapter(folder, seed):
     shapes = {f"{name}.lora_A": (8, HIDDEN), f"{name}.lora_B": (HIDDEN, 8)}
     shapes |= {"base_model.model.lm_head.lora_A": (8, HIDDEN), "base_model.model.lm_head.lora_B": (49152, 8)}
     return _write(folder, "adapter_config.json", config, "adapter_model.safetensors", shapes, seed)
+
+
+def change_tensors(model, folder, pattern, step=1):
+    """A copy in which one weight in a hundred, in the tensors that match, has moved by steps of bfloat16 or int8."""
+    for file in Path(shutil.copytree(model, folder, copy_function=shutil.copyfile)).glob("*.safetensors"):
+        data = np.memmap(file)
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, tensor in json.loads(data[8:start].tobytes()).items():
+            if re.search(pattern, name):
+                kind, unit = {"F32": ("<u4", 2**16), "BF16": ("<u2", 1), "I8": ("u1", 1)}[tensor["dtype"]]
+                data[start:][slice(*tensor["data_offsets"])].view(kind)[::101] += step * unit
+        data.flush()
+    return folder
 
 
 def _write(folder, config_name, config, weights_name, shapes, seed):

@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import zstandard
 
-from rolltape.traces.access import private as private
+from rolltape.traces.access import private
 from rolltape.traces.columns import token_count
 from rolltape.traces.errors import DamagedTraceError
 

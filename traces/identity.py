@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +21,10 @@ def weights_digest(rows: Array) -> str:
     bits = np.ascontiguousarray(rows[:WEIGHT_ROWS], np.float32).view(np.uint32)
     to_nearest_even = 0x7FFF + ((bits >> 16) & 1)
     return _digest(((bits + to_nearest_even) >> 16).astype("<u2").tobytes())
+
+
+def sums_digest(sums: Sequence[int]) -> str:
+    return _digest(json.dumps(list(sums)).encode())
 
 
 def join_parts(digests: dict[str, str]) -> str | None:

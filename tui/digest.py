@@ -21,11 +21,11 @@ _METRICS = {
     "mult_prob_error": "mean exp |delta|",
     "clip_rate_ppo": "PPO clip rate, ε {epsilon:g}",
     "clip_rate_gspo": "GSPO clip rate",
-    "ess": "effective sample size",
+    "ess_unclamped": "effective sample size",
     "top1_agreement": "top-1 agreement",
 }
 ADVICE = "From the traces alone. rolltape diagnose also tests with the model."
-_SHARES = ("clip_rate_ppo", "clip_rate_gspo", "ess", "top1_agreement")
+_SHARES = ("clip_rate_ppo", "clip_rate_gspo", "ess_unclamped", "top1_agreement")
 
 
 class Metric(NamedTuple):

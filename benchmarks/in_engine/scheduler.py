@@ -41,6 +41,9 @@ class DrivenEngine:
                 length = int(self._random.integers(1, 2 * self._mean_length))
                 params = SamplingParams(max_tokens=length, logprobs=self._top_k, detokenize=False)
                 self.front.add_request(str(next(self._names)), {"prompt_token_ids": prompt}, params)
+        # It stands in for an engine that serves, which steps by itself.
+        if adapter := getattr(self.core, "rolltape_adapter", None):
+            adapter.is_stepped_by_hand = False
         # No front end reads the replies.
         self.front.output_processor.request_states.clear()
 

@@ -28,8 +28,6 @@ def real_throughput(llm, folder):
         for name, hook in hooks.items():
             setattr(scheduler, name, hook if recorded else getattr(type(scheduler), name).__get__(scheduler))
         with nullcontext() if recorded else writing:
-            # The run in between would look like a pause for an update, which an engine at work does not have.
-            weights.step_ended()
             began = time.perf_counter()
             llm.generate(prompts, params, use_tqdm=False)
             with writing if recorded else nullcontext():
@@ -49,9 +47,8 @@ def _fingerprint_seconds(weights, run):
     taken = []
     for _ in range(20):
         run(recorded=True)
-        weights.suspect("benchmark")
         began = time.perf_counter()
-        weights.before_step(began, running=0)
+        weights.before_step(running=0)
         taken.append(time.perf_counter() - began)
     return statistics.median(taken)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rolltape.analysis.floor import dtype_scale
+from rolltape.analysis.precision import arithmetic
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Finding
 from rolltape.diagnosis.result import Side
@@ -15,13 +16,13 @@ _QUANTISED = {"model_config.quantization": (None,), "cache_config.cache_dtype": 
 
 def find(case: Case) -> Finding | None:
     among = case.usable & (case.lag == 0)
-    rounding = [side for side in case.sides if side.engine.dtype != "float32" or _is_quantised(side)]
+    rounding = [side for side in case.sides if arithmetic(side.engine) != "float32" or _is_quantised(side)]
     if case.agrees(among) or not rounding:
         return None
     higher = float((case.delta[among & (case.delta != 0)] > 0).mean())
     by_rollout = list(levels(case, among).values()) or [0.0]
     is_everywhere = np.median(by_rollout) > 0.4 * case.level(among)
-    coarsest = max(dtype_scale(side.engine.dtype) for side in rounding)
+    coarsest = max(dtype_scale(arithmetic(side.engine)) for side in rounding)
     is_plausible = case.level(among) < _PLAUSIBLE * coarsest / dtype_scale("bfloat16") or any(
         map(_is_quantised, case.sides)
     )
@@ -39,7 +40,9 @@ def find(case: Case) -> Finding | None:
         evidence += f" From the reference, the baseline is {baseline:.3g} away and the candidate {candidate:.3g}."
         figures |= {"baseline_distance": baseline, "candidate_distance": candidate}
     who = f"the {side}" if side in ("baseline", "candidate") else "both sides"
-    fix = f"Run {who} with dtype=float32. If the mismatch goes, try another build or attention back end; "
+    in_tf32 = any(arithmetic(one.engine) != one.engine.dtype for one in rounding)
+    setting = "dtype=float32" + (" and TRITON_F32_DEFAULT=ieee, without which a GPU uses TF32" if in_tf32 else "")
+    fix = f"Run {who} with {setting}. If the mismatch goes, try another build or attention back end; "
     fix += "if it stays, the weights differ."
     if suspects := case.settings_like("quantization", "cache_dtype", "attention_backend", "parallel_size"):
         fix += f" These differ: {', '.join(suspects)}."

@@ -24,7 +24,7 @@ def find(case: Case) -> Finding | None:
 
 def lacks(case: Case) -> str | None:
     if any((side.versions < 0).all() for side in case.sides):
-        return "it needs weight versions on both sides"
+        return "it needs weight versions on both sides; record the engine, and pass TrainerLog's weight_version"
     return None
 
 

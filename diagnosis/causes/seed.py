@@ -3,6 +3,7 @@
 import numpy as np
 
 from rolltape.analysis.floor import noise_floor
+from rolltape.analysis.precision import arithmetic
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Finding, ids_finding
 from rolltape.diagnosis.partings import are_retokenised, partings
@@ -40,7 +41,7 @@ def _floors_apart(case: Case, baseline: Rollout, candidate: Rollout, position: i
     _, here, there = np.intersect1d(baseline.top_ids[position], candidate.top_ids[position], return_indices=True)
     listed = np.stack([baseline.top_logprobs[position, here], candidate.top_logprobs[position, there]])
     ours, theirs = listed[:, np.isfinite(listed).all(0)]
-    dtypes = [side.engine.dtype for side in case.sides]
+    dtypes = [arithmetic(side.engine) for side in case.sides]
     floors: Array = np.abs(theirs - ours) / noise_floor(ours, theirs, baseline.sampling.get("temperature"), dtypes)
     return floors
 

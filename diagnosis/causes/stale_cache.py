@@ -69,7 +69,7 @@ def _same_updates(case: Case) -> bool:
 
 def lacks(case: Case) -> str | None:
     if all(rollout.cached_tokens is None for side in case.sides for rollout in side.rollouts):
-        return "neither trace says which prompts were cached"
+        return "neither trace says which prompts were cached; a trace from `rolltape record` does"
     return None
 
 

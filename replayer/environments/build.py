@@ -11,8 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from rolltape.recorder.plugin import NEEDED
 from rolltape.replayer.environments import cuda, installer, libraries
-from rolltape.replayer.environments.overlay import NEEDED
 from rolltape.replayer.environments.spec import Package
 from rolltape.traces.errors import RolltapeError
 

@@ -18,6 +18,12 @@ def run(job: Job, reporter: Reporter) -> None:
     assert job.server
     client = Client(job.server, Settings.of(job.settings))
     server = describe(client, job.model)
+    limit = client.settings.prompt_logprobs_limit
+    if job.mode == "score" and any(len(r.prompt_token_ids) + len(r.token_ids) > limit for r in job.rollouts()):
+        reporter.condition(
+            f"Past {limit:,} tokens, a rollout takes one request a token, to spare the server's memory. "
+            "If it has room, pass --set prompt_logprobs_limit=N."
+        )
     reporter.ready()
     replay = partial(regenerate if job.mode == "free" else score, server, top_k=job.top_k, reporter=reporter)
     with Results(job.output, server.engine) as results:

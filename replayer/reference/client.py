@@ -16,6 +16,7 @@ from rolltape.replayer.reference.settings import ModelSettings
 from rolltape.replayer.reference.sketch import Sketch
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.text import printable
 
 
 class Reference(ExitStack):
@@ -63,7 +64,7 @@ class Reference(ExitStack):
         if notice := download_notice("transformers"):
             self._say(f"First use of {notice}. To go without, pass --no-model.")
         environment = prepare("transformers", say=self._say)
-        self._say(f"Loading {settings.model} in transformers, as a third opinion.")
+        self._say(f"Loading {printable(settings.model)} in transformers, as a third opinion.")
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rolltape-")))
         process = subprocess.Popen(
             [environment.python, "-P", "-m", "rolltape.replayer.reference.probe"],

@@ -13,6 +13,7 @@ from packaging.version import Version
 from rolltape.recorder.plain import dotted, plain
 from rolltape.replayer import identity
 from rolltape.replayer.checkpoints import is_adapter
+from rolltape.replayer.conditions import report_engine
 from rolltape.replayer.gpus import find_gpus
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.reference.forward import PASS
@@ -45,12 +46,14 @@ def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
         results = None
         for checkpoint, by_version in _plan(job, reporter).items():
             model = load_model(replace(settings, checkpoint=checkpoint))
-            _check_weights(job, model, settings, checkpoint or settings.model, list(by_version))
+            for sentence in _check_weights(job, model, settings, checkpoint or settings.model, list(by_version)):
+                reporter.condition(sentence)
             ids = [name for names in by_version.values() for name in names]
             part = _Part(replace(job, ids=ids), model, checkpoint, reporter)
             if results is None:
                 engine = _describe(model, settings, tokenizer)
                 results = stack.enter_context(Results(job.output, engine))
+                report_engine(engine, job, reporter)
                 reporter.ready()
             part.run(results)
             # Freed before the next checkpoint is loaded.
@@ -73,25 +76,35 @@ def _plan(job: Job, reporter: Reporter) -> dict[str | None, dict[int, list[str]]
     plan: dict[str | None, dict[int, list[str]]] = {}
     for rollout in job.rollouts():
         pieces = pieces_of(rollout)
-        if rollout.lora and not all(p.version in job.weights or is_adapter(_checkpoint(job, p)) for p in pieces):
+        if rollout.lora and not all(_checkpoint(job, piece) for piece in pieces):
             reporter.skip(rollout.id, "its LoRA adapter is not where it was; name it with --weights")
             continue
         for piece in pieces:
-            plan.setdefault(_checkpoint(job, piece), {}).setdefault(piece.version, []).append(rollout.id)
+            checkpoint = _checkpoint(job, piece)
+            by_version = plan.setdefault(checkpoint, {})
+            if rollout.lora and checkpoint and piece.version not in by_version:
+                identity.check_adapter(job, piece.version, rollout.lora, checkpoint)
+            by_version.setdefault(piece.version, []).append(rollout.id)
     return dict(sorted(plan.items(), key=lambda item: min(item[1])))
 
 
-def _check_weights(job: Job, model: Any, settings: ModelSettings, name: str, versions: list[int]) -> None:
+def _check_weights(job: Job, model: Any, settings: ModelSettings, name: str, versions: list[int]) -> list[str]:
     # A checkpoint's own values can be rounded as a float16 engine held them, but not the other way round.
     is_rounded = model.dtype == torch.float16 and settings.dtype != "auto"
     in_float16 = is_rounded or job.recorded.dtype == "float16"
     digests = model_digests(model, in_float16)
-    for version in versions:
-        identity.check_weights(job, version, name, in_float16, *digests)
+    return [identity.check_weights(job, version, name, in_float16, *digests) for version in versions]
 
 
 def _checkpoint(job: Job, piece: Piece) -> str | None:
-    return job.weights.get(piece.version) or (piece.rollout.lora or {}).get("path")
+    """None is the model itself."""
+    named = job.weights.get(piece.version)
+    if named and not is_adapter(named):
+        return named
+    if piece.rollout.lora:
+        return adapter if is_adapter(adapter := job.adapter_at(piece.version, piece.rollout.lora)) else None
+    # An engine that takes adapters says which rollouts had one. Any other held the adapter merged in.
+    return None if job.recorded.arguments.get("enable_lora") else named
 
 
 def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Engine:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rolltape.recorder.backlog import Flight
 from rolltape.recorder.settings import Settings
 from rolltape.recorder.v0 import V0Adapter
@@ -30,15 +32,54 @@ class Decoder(ReplayLoop):
         self._forced = job.mode == "forced"
         self._ended_tokens = self._reported_tokens = 0
         self._next_report = 0.0
-        adapter = V0Adapter if engine.is_v0 else V1Adapter
-        self._recording = adapter(engine.core, Settings(Path(job.output), timeline.top_k), self._forced).recording
-        self._recording.weights.version = engine.version
-        self._recording.on_admit = self._identify
         if self._forced and engine.is_v0:
             forcing.force_v0(self._token_at)
         elif self._forced:
             engine.on_workers(forcing.force_v1)
             engine.scheduler.send_plan(self._next_token)
+        self._try_out()
+        engine.describe()
+
+        adapter = V0Adapter if engine.is_v0 else V1Adapter
+        settings = Settings(Path(job.output), timeline.top_k)
+        self._recording = adapter(engine.core, settings, "forced" if self._forced else "free").recording
+        self._recording.weights.version = engine.version
+        self._recording.on_admit = self._identify
+
+    def _try_out(self) -> None:
+        """Any engine argument may take the sampler past our hooks, so forcing is tried before it is trusted.
+
+        Two greedy requests share a prompt. They then differ only if the model goes on from the forced token.
+        """
+        prompt, one, other, last = ([token] for token in self.engine.harmless_tokens(4))
+        wanted = [one + last, other + last]
+        self.active = {
+            ticket: Rollout("", np.array(prompt), np.array(tokens), np.zeros(2)) for ticket, tokens in enumerate(wanted)
+        }
+        asked = {"temperature": 0, "max_tokens": 2, "logprobs": 1}
+        try:
+            outputs = self.engine.sample([prompt, prompt], asked)
+        except Exception as error:
+            if not self._forced:
+                raise
+            raise self._cannot_force(repr(error)[:300]) from error
+        self.active = {}
+        if not self._forced:
+            return
+
+        if [list(output.token_ids) for output in outputs] != wanted:
+            raise self._cannot_force("it kept its own tokens")
+        if any(output.token_ids[0] not in output.logprobs[0] for output in outputs):
+            raise self._cannot_force("it gave the logprobs of its own tokens")
+        after_one, after_other = ([entry.logprob for entry in output.logprobs[1].values()] for output in outputs)
+        if after_one == after_other:
+            raise self._cannot_force("it went on from its own tokens")
+
+    def _cannot_force(self, why: str) -> RolltapeError:
+        return RolltapeError(
+            f"tokens cannot be forced on this engine: {why}. Use --mode score, or switch off with --set whichever of "
+            f"its arguments changes the sampler: {', '.join(sorted(self.job.arguments)) or 'it has none'}."
+        )
 
     def _token_at(self, ticket: int, position: int) -> int:
         """Positions out of range are partial prefills or one step too many, whose samples the engine discards."""
@@ -114,8 +155,10 @@ class Decoder(ReplayLoop):
         if not self.timeline.keeps_prefix_cache(old, version):
             self.engine.front.reset_prefix_cache()
         self._recording.weights.declare(version)
-        for ticket in self.active:
+        for ticket, rollout in self.active.items():
             self._set_limit(ticket, version)
+            if rollout.lora:
+                self.engine.lora_request(rollout.lora)
 
     def _close(self) -> None:
         self._recording.close(timeout=None)

@@ -57,6 +57,7 @@ class PrefillScores:
         # Older releases take the sampling metadata too, and do without it when it is None.
         self._no_metadata = [None] if "sampling_metadata" in inspect.signature(self._compute_logits).parameters else []
         self._lora_head = next((m for m in model.modules() if type(m).__name__ == "LogitsProcessorWithLoRA"), None)
+        self._masked_ids = getattr(self._runner.model_config, "masked_token_ids", None)
         model.rolltape_scores = self
 
     def score(self, hidden_states: Any, batch: list[Rows]) -> None:
@@ -89,6 +90,8 @@ class PrefillScores:
 
     def _read(self, logits: Any, rows: Rows, block: slice) -> dict[str, Array]:
         request, start = rows.request, rows.positions[block.start]
+        if self._masked_ids:
+            logits[:, self._masked_ids] = -np.inf
         if rows.allowed is not None:
             allowed = np.unpackbits(rows.allowed[block], axis=1, count=logits.shape[1]).view(bool)
             logits.masked_fill_(~logits.new_tensor(allowed, dtype=bool), -np.inf)
@@ -97,6 +100,11 @@ class PrefillScores:
             logits = process(logits, start, *history, request.sampling, request.stop_ids, min_p_last=self._is_v0)
         chosen = request.token_ids[start : start + len(logits)]
         return read_scores(logits, chosen, self._top_k, normalize=self._mode.endswith("logprobs"))
+
+
+def skips_prefill_rows(worker: Any) -> bool:
+    """DeepSeek-V4.1 runs its last layers on the end of a prompt alone."""
+    return getattr(getattr(model_runner(worker), "model_state", None), "decoder_replay_layers", None) is not None
 
 
 def score_v1(worker: Any, logprobs_mode: str, top_k: int) -> None:

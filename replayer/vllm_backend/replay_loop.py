@@ -96,6 +96,8 @@ class ReplayLoop(ABC):
         self.active[ticket := next(self._tickets)] = rollout
         try:
             self._submit(ticket, rollout)
+        except RolltapeError:
+            raise
         except Exception as error:
             # Releases refuse a request with errors of several families.
             self._forget(ticket)

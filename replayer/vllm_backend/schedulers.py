@@ -68,6 +68,9 @@ class Scheduler:
 
     def _reserve_slots(self, count: int) -> None:
         self._scheduler.max_num_running_reqs -= count
+        # Later releases admit requests by this one, and only assert the other.
+        if hasattr(self._scheduler, "max_num_active_reqs"):
+            self._scheduler.max_num_active_reqs -= count
 
     def _size(self, output: Any) -> int:
         return int(output.total_num_scheduled_tokens)
@@ -92,17 +95,18 @@ class Scheduler:
 
     def limit_cache_hits(self, most_tokens: Callable[[int], int]) -> None:
         """The prefix cache may supply only the first `most_tokens(ticket)` of a request."""
-        block = self._scheduler.cache_config.block_size
+        manager, limit = self._scheduler.kv_cache_manager, 0
 
-        def look_up(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-            hashes = request.block_hashes
-            request.block_hashes = hashes[: most_tokens(ticket_of(request)) // block]
-            try:
-                return original(request, *args, **kwargs)
-            finally:
-                request.block_hashes = hashes
+        def note(request: Any, *_: Any, **__: Any) -> None:
+            nonlocal limit
+            limit = most_tokens(ticket_of(request))
 
-        around(self._scheduler.kv_cache_manager, "get_computed_blocks", look_up)
+        # By length, since each kind of attention has its own block size and its own way to search.
+        def find(original: Callable[..., Any], block_hashes: Any, length: int, *args: Any, **kwargs: Any) -> Any:
+            return original(block_hashes, min(length, limit), *args, **kwargs)
+
+        observe(manager, "get_computed_blocks", before=note, on_error=reraise)
+        around(manager.coordinator, "find_longest_cache_hit", find)
 
 
 class V0Scheduler(Scheduler):

@@ -8,7 +8,6 @@ from itertools import chain, islice
 
 import numpy as np
 
-from rolltape.recorder.describe import describe
 from rolltape.replayer.job import Job, Reporter
 from rolltape.replayer.reference.sketch import NEUTRAL
 from rolltape.replayer.results import Results
@@ -42,7 +41,11 @@ class Scorer(ReplayLoop):
         parallel = engine.config.parallel_config
         if parallel.pipeline_parallel_size > 1 or (engine.is_v0 and parallel.tensor_parallel_size > 1):
             raise RolltapeError("this engine cannot score with its parallel layout. Use --mode forced.")
-        described = describe(engine.config, engine.facts(), engine.tokenizer)
+        if engine.on_workers(prefill_scores.skips_prefill_rows):
+            raise RolltapeError("this model leaves most positions of a prefill uncomputed. Use --mode forced.")
+        # A step shows the head's dtype.
+        engine.sample([engine.harmless_tokens(2)], {"max_tokens": 1, "temperature": 0})
+        described = engine.describe()
         self._is_processed = str(described.logprobs_mode).startswith("processed")
         if self._is_processed and job.arguments.get("logits_processors"):
             raise RolltapeError("logits processors run only when an engine decodes. Use --mode forced.")

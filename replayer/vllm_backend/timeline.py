@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 from rolltape.recorder.settings import MAX_TOP_K
-from rolltape.replayer.checkpoints import is_adapter
 from rolltape.replayer.job import Job
 from rolltape.traces.rollout import Rollout
 
@@ -41,13 +40,6 @@ class Timeline:
                 rollout = next(self._stream)
                 self._unread[first := min(rollout.spans())] -= 1
                 self._read_ahead[first].append(rollout)
-
-    def checkpoint(self, version: int) -> str:
-        return self._job.model if self.adapter(version) else self._job.weights.get(version, self._job.model)
-
-    def adapter(self, version: int) -> str | None:
-        location = self._job.weights.get(version)
-        return location if is_adapter(location) else None
 
     def keeps_prefix_cache(self, old: int, new: int) -> bool:
         """As the trainer did, even if its engine had no cache to keep. A dump has no events, and counts as clearing."""

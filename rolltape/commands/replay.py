@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from rolltape.commands.common import Force, OutputTrace, Salvage, TracePath, progress_bar, reading, say
+from rolltape.commands.common import Force, OutputTrace, Salvage, TracePath, progress_bar, reading, say, warn
 
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override an engine argument. Repeatable.")
@@ -73,7 +73,6 @@ def run(
             say=say,
             progress=progress,
         )
-    for warning in replayed.warnings():
-        say(f"warning: {warning}")
+    warn(replayed.warnings())
     say(f"Replayed {replayed.rollout_count:,} rollouts, {replayed.token_count:,} tokens, on {replayed.engine.title}.")
     say(f"Next: rolltape diff {trace} {output}")

@@ -26,6 +26,7 @@ class MadeUp(Executor):
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         cache = {"layer": FullAttentionSpec(16, 1, 8, torch.float32, False)}
         answers = {"get_kv_cache_spec": cache, "determine_available_memory": 2**20}
+        method = (lambda worker, *args: worker.rolltape_probe(*args)) if method == "rolltape_probe" else method
         return [method(self._worker, *args) if callable(method) else answers.get(method)]
 
     def execute_model(self, scheduled):
@@ -49,6 +50,7 @@ if __name__ == "__main__":
     folder, arguments = options()
     EngineArgs._is_v1_supported_oracle = lambda *_: True
     limits = {"max_model_len": 128, "max_num_batched_tokens": 32, "max_num_seqs": 4, "enable_prefix_caching": False}
+    arguments["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     engine = LLMEngine(EngineArgs(**arguments, **limits).create_engine_config(), MadeUp, False, multiprocess_mode=True)
     for number, asked in enumerate([{"logprobs": 0}, {}, {"logprobs": 0, "stop": ["e"]}]):
         params = SamplingParams(max_tokens=5 + 20 * number, **asked)

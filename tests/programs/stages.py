@@ -5,11 +5,10 @@ from vllm import LLM, SamplingParams
 
 
 def count_digests(worker):
-    from rolltape.recorder import probe
     from rolltape.recorder.hooks import observe
 
     worker.digests = []
-    observe(probe, "part_digests", before=worker.digests.append)
+    observe(worker, "rolltape_probe", after=lambda facts, *_: worker.digests.extend({"corners"} & facts.keys()))
 
 
 def scale_final_norm(worker):

@@ -16,6 +16,7 @@ from rolltape.recorder.plain import plain
 from rolltape.traces.journal import End
 from rolltape.traces.reader import Trace
 from tests.recorder.stand_in import advance, assert_true_to_the_feed, feed, open_tape, start, stored_tokens, wait_until
+from tests.support import cli
 
 OPENING = """
 import os, signal, sys, time
@@ -151,3 +152,37 @@ def test_it_needs_none_of_the_engines_classes(tmp_path):
     tape.put(flight)
     tape.close(None)
     assert [rollout.cache_salt for rollout in Trace(tmp_path).rollouts()] == ["1.0"]
+
+
+def test_it_finishes_the_trace_of_an_engine_that_could_not_wait_for_the_disk(tmp_path):
+    # It loads in the writing process too. Each sync then takes as long as vLLM waits for an engine core to stop.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, time\nif 'rolltape.recorder.sidecar' in sys.orig_argv:\n"
+        f"    os.fsync = lambda _: time.sleep(5 * os.path.exists({str(tmp_path / 'trace/writer-0000/.finishing')!r}))"
+    )
+    code = """
+print(advance(steps, 50), flush=True)
+tape.close(timeout=0)
+wait_until(Path(sys.argv[1], "writer-0000", ".finishing").exists)
+"""
+    command = ["record", "-o", tmp_path / "trace", "--", sys.executable, "-c", OPENING + code, tmp_path / "trace"]
+    done = cli(*command, cwd=Path(__file__).parents[2], env={"PYTHONPATH": str(tmp_path)})
+    trace = Trace(tmp_path / "trace")
+    assert (trace.finished, trace.token_count) == (True, int(done.stdout.split()[1]))
+    assert "unfinished" not in done.stderr
+
+
+@pytest.mark.parametrize(("then", "finished"), [("pass", True), ("next(steps)", False), ("tape.drop('full')", False)])
+def test_an_engine_that_is_killed_at_rest_leaves_a_finished_trace(tmp_path, then, finished):
+    code = f"""
+advance(steps, 50)
+tape.rest()
+wait_until(lambda: tape._saved_bytes == tape._put_bytes)
+{then}
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    with engine_running("input()" + code, tmp_path) as (engine, writer):
+        engine.communicate(b"\n")
+        wait_until(lambda: has_ended(writer))
+    assert Trace(tmp_path).finished == finished
+    assert_true_to_the_feed(Trace(tmp_path))

@@ -4,17 +4,25 @@ import os
 import re
 import shlex
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 
+from rolltape.replayer.cluster import Cluster
 from rolltape.replayer.driver import replay
+from rolltape.replayer.options import Options
+from rolltape.replayer.plan import plan
+from rolltape.replayer.process import _supervised
+from rolltape.replayer.selection import select
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
+from tests.clusters import ray_cluster
 from tests.replay.running import are_gone, started, wait_for, whole_rollouts, workers_of
 from tests.replay.toy_server import toy_trace
 from tests.support import cli, make_rollout, write_trace
@@ -88,6 +96,7 @@ def test_the_same_command_resumes(server, stall, baseline, tmp_path, victim, sen
     assert len(server.asked) <= 12 - kept
 
 
+@pytest.mark.crashes
 def test_a_rollout_that_keeps_killing_the_engine_is_left_out(server, tmp_path):
     baseline, out = toy_trace(tmp_path / "baseline", count=3), tmp_path / "out"
 
@@ -186,3 +195,38 @@ def test_a_trace_is_read_from_object_storage(server, baseline, tmp_path, monkeyp
         assert "there is no trace" in cli("info", url.replace("run-7", "absent"), code=2).stderr
     finally:
         storage.stop()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Ray counts eight GPUs on its one node."""
+    with ray_cluster(sys.executable, dict(os.environ), num_gpus=8) as address:
+        yield address
+
+
+def test_a_cluster_that_is_already_up_gets_the_users_variables(cluster, server, baseline, tmp_path):
+    server.key = "a-key-for-the-test"
+    variables = {"RAY_ADDRESS": cluster, "VLLM_API_KEY": server.key}
+    cli("replay", baseline.location, "-o", tmp_path / "out", "--engine", server.url, "--ray", env=variables)
+    assert_reproduces(Trace(tmp_path / "out"), baseline)
+
+
+def test_an_engine_that_fits_on_no_one_node_is_refused_rather_than_waited_for(tmp_path):
+    """Two nodes of eight GPUs, as Ray lists them."""
+    ray = Mock()
+    ray.cluster_resources.return_value = {"GPU": 16.0}
+    ray.nodes.return_value = [{"Alive": True, "Resources": {"GPU": 8.0}}] * 2
+    arguments = {"tensor_parallel_size": 8, "pipeline_parallel_size": 2}
+    trace, options = write_trace(tmp_path, [make_rollout(0)], model="m", arguments=arguments), Options()
+    selected = select(trace, options)
+    with pytest.raises(RolltapeError, match="needs 16 GPUs on one node, and the cluster's largest has 8"):
+        Cluster(ray, selected, None).run(plan(trace, selected, tmp_path / "out", options), lambda: None)
+
+
+def test_the_next_engine_waits_for_every_worker_of_the_last(tmp_path):
+    # The worker holds a gigabyte, which takes a while to give back, and its leader dies first.
+    worker = "import os, signal; signal.signal(15, signal.SIG_IGN); held = b'x' * 2**30; print(os.getpid(), flush=True)"
+    leader = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {worker + '; signal.pause()'!r}])"
+    with _supervised([sys.executable, "-c", leader], dict(os.environ), tmp_path / "log", tmp_path / "lock"):
+        left = psutil.Process(int(wait_for((tmp_path / "log").read_text)))
+    assert are_gone([left])

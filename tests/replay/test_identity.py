@@ -1,11 +1,7 @@
 """A replay stops on other weights or another tokenizer than were recorded, and only then."""
 
-import json
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 from rolltape.replayer.driver import replay
@@ -13,6 +9,7 @@ from rolltape.replayer.identity import check_tokenizer, check_weights
 from rolltape.replayer.job import Job
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import RolltapeError
+from tests.tiny import change_tensors
 
 PARTS = "norm=aa o_proj:0-3/4=bb"
 
@@ -54,20 +51,9 @@ def test_a_dummy_start_stops_a_replay_unless_real_weights_were_loaded_in_time():
             check(**dummy, **unproven)
 
 
-def trained(model, folder, tensor):
-    """A copy in which one weight in a hundred of one tensor has moved by a step of bfloat16."""
-    file = Path(shutil.copytree(model, folder), "model.safetensors")
-    data = bytearray(file.read_bytes())
-    size = int.from_bytes(data[:8], "little")
-    start, end = json.loads(data[8 : 8 + size])[tensor]["data_offsets"]
-    np.frombuffer(data, "<u4", (end - start) // 4, 8 + size + start)[::101] += 2**16
-    file.write_bytes(data)
-    return folder
-
-
 @pytest.mark.engine
 def test_a_checkpoint_that_differs_in_one_late_linear_layer_is_refused(recording, tmp_path):
-    other = trained(recording.engine.model, tmp_path / "other", "model.layers.1.self_attn.v_proj.weight")
+    other = change_tensors(recording.engine.model, tmp_path / "other", "model.layers.1.self_attn.v_proj.weight")
     # No other part is named, though transformers holds its weights otherwise than vLLM does.
     with pytest.raises(RolltapeError, match=r"version 0: they differ in v_proj\."):
         replay(recording, tmp_path / "out", engine="transformers", model=other, settings={"dtype": "bfloat16"})

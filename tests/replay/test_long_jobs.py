@@ -83,6 +83,7 @@ def test_two_ray_workers_of_which_one_is_lost_give_what_one_process_gives(in_one
     wait_for(lambda: are_gone(children), seconds=10)
 
 
+@pytest.mark.crashes
 def test_a_rollout_that_crashes_the_engine_does_not_end_the_run(tiny_model, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", seed=0)
     (adapter / "adapter_model.safetensors").write_bytes(b"cut short")

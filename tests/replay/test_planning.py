@@ -19,6 +19,7 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 from rolltape.traces.writer import TraceWriter
 from tests.support import make_rollout, write_trace
+from tests.tiny import write_adapter
 
 
 def jobs(trace, **options):
@@ -37,6 +38,7 @@ def updated_trace(path, changed=True, **engine):
 
 def test_arguments_that_were_set_carry_over_and_resolved_ones_only_when_pinned():
     arguments = {"dtype": "float32", "tensor_parallel_size": 2, "enable_sleep_mode": True, "load_format": "dummy"}
+    arguments["worker_extension_cls"] = "mine.Extension"
     arguments["hf_overrides"] = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
     engine = Engine("vllm", arguments=arguments, logprobs_mode="processed_logprobs", config={"model_config.seed": 3})
     expected = {name: arguments[name] for name in ("dtype", "tensor_parallel_size", "hf_overrides")}
@@ -50,7 +52,6 @@ def test_arguments_that_were_set_carry_over_and_resolved_ones_only_when_pinned()
     [
         {"trust_remote_code": True},
         {"worker_cls": "mine.Worker"},
-        {"worker_extension_cls": "mine.Extension"},
         {"logits_processors": ["mine:Processor"]},
         {"io_processor_plugin": "mine"},
         {"attention_backend": "mine.Backend"},
@@ -177,3 +178,51 @@ def test_the_generation_that_a_user_chose_carries_over_while_it_exists():
     engine = Engine(version="0.8.5", config={"env.VLLM_USE_V1": "0", "env.VLLM_ATTENTION_BACKEND": "some.code"})
     assert carried_variables(engine, "0.10.2") == {"VLLM_USE_V1": "0"}
     assert carried_variables(engine, None) == {}
+
+
+def test_other_weights_stay_until_the_next_that_are_named(tmp_path):
+    [job] = jobs(updated_trace(tmp_path / "trace"), weights="org/mine", other_weights=True)
+    assert (job.weights, job.checkpoint_at(1)) == ({0: "org/mine", 1: "org/mine"}, "org/mine")
+
+
+def test_an_update_of_one_adapter_leaves_the_others(tmp_path):
+    first, second = (str(write_adapter(tmp_path / str(seed), seed)) for seed in range(2))
+    events = [Event(0, "weights", 1, {"lora": {"id": 2}}), Event(0, "weights", 2, {"lora": {"id": 3}})]
+    job = Job("vllm_backend", "source", [], "output", "model", weights={0: first, 1: second}, events=events)
+    found = [job.adapter_at(2, {"id": number, "path": "recorded"}) for number in (1, 2, 3)]
+    assert (found, job.checkpoint_at(2)) == ([first, second, "recorded"], "model")
+
+
+@pytest.mark.parametrize(
+    ("experts", "heads", "settings", "layout"),
+    [
+        (128, 64, {}, {"tensor_parallel_size": 8, "enable_expert_parallel": True, "enable_eplb": True}),
+        (128, 12, {}, {"tensor_parallel_size": 4, "pipeline_parallel_size": 2, "enable_expert_parallel": True}),
+        (128, 64, {"tensor_parallel_size": 1}, {"tensor_parallel_size": 1, "enable_expert_parallel": None}),
+        (0, 64, {}, {"tensor_parallel_size": 2}),
+    ],
+)
+def test_experts_that_data_parallelism_divided_get_as_many_workers(tmp_path, experts, heads, settings, layout):
+    arguments = {"tensor_parallel_size": 2, "data_parallel_size": 4, "enable_expert_parallel": True}
+    arguments |= {"enable_eplb": True, "all2all_backend": "deepep_low_latency", "enable_dbo": True}
+    config = {"parallel_config.data_parallel_size": 4, "parallel_config.tensor_parallel_size": 2}
+    config |= {"model_config.hf_config.num_experts": experts, "model_config.hf_config.num_attention_heads": heads}
+    trace = write_trace(tmp_path, [make_rollout(0)], model="m", arguments=arguments, config=config)
+    [job] = jobs(trace, settings=settings)
+    assert {name: job.arguments.get(name) for name in layout} == layout
+    assert not job.arguments.keys() & {"data_parallel_size", "all2all_backend", "enable_dbo"}
+
+
+def test_a_recording_that_lost_its_arguments_is_pinned():
+    config = {"model_config.model": "m", "model_config.max_model_len": 512}
+    engine = Engine("vllm", dtype="float32", logprobs_mode="processed_logprobs", config=config)
+    assert carry_over(engine) == carry_over(engine, pin=True)
+    assert carry_over(engine)[0].items() >= {"dtype": "float32", "max_model_len": 512}.items()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["VLLM_PLUGINS", "VLLM_ALLOW_INSECURE_SERIALIZATION", "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR", "LD_PRELOAD", "PATH"],
+)
+def test_a_variable_that_could_run_code_or_name_a_place_never_carries_over(name):
+    assert carried_variables(Engine(config={f"env.{name}": "word"}), None) == {}

@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
-from rolltape import Trace, compare, replay
-from tests.engines import V0, V18
+from rolltape import Trace, compare, diagnose, replay
+from rolltape.demo.migration import FIX
+from tests.engines import PROGRAMS, V0, V18
 from tests.support import cli, cli_json
 
 
@@ -29,6 +32,19 @@ def test_the_live_demo(live):
     folder, done = live
     assert done.stderr.startswith("The demo downloads")
     assert_tells_the_story(folder, done.stdout)
+
+
+@pytest.mark.engine
+def test_the_fix_gives_parity_where_float32_attention_runs_in_tf32(live, tmp_path, monkeypatch):
+    shutil.copy(PROGRAMS / "ampere.py", tmp_path / "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    baseline = live[0] / "baseline"
+    fixed = compare(baseline, replay(baseline, tmp_path / "fixed", engine=V18, settings=FIX))
+    assert fixed.verdict == "parity" and fixed.metrics["mean_abs_diff"] > 3e-4
+    assert "float32 matmuls tf32 (recorded: ieee)" in str(fixed.candidate.replay["conditions"])
+
+    broken = compare(baseline, replay(baseline, tmp_path / "candidate", engine=V18))
+    assert [cause.code for cause in diagnose(broken, use_model=False).causes] == ["raw-vs-processed"]
 
 
 @pytest.mark.engine

@@ -9,8 +9,8 @@ from tests.engines import (
     V32,
     assert_replays,
     assert_trace_is_what_was_received,
-    free_port,
     record,
+    torchrun,
 )
 
 pytestmark = pytest.mark.engine
@@ -44,8 +44,6 @@ def test_torchrun_where_every_rank_has_a_scheduler(tiny, tmp_path):
     """On 0.32, since 0.18's CPU build puts its own workers in the launcher's place."""
     arguments = {"model": tiny[0], "dtype": "float32", "seed": 0, "tensor_parallel_size": 2}
     arguments["distributed_executor_backend"] = "external_launcher"
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
-    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    trace, received = record(tmp_path, V32, "crowded", env=IN_PROCESS | SHARED_CORES, launcher=torchrun, **arguments)
+    trace, received = record(tmp_path, V32, "crowded", env=IN_PROCESS | SHARED_CORES, launcher=torchrun(2), **arguments)
     assert trace.engine.config["parallel_config.distributed_executor_backend"] == "external_launcher"
     assert_recorded_once_and_replays(trace, received, tmp_path / "forced", V32, tensor_parallel_size=1)

@@ -2,15 +2,11 @@
 
 import json
 from collections import defaultdict
-from importlib.metadata import version
 
 import pytest
 
 from rolltape import Trace, compare, replay
-from rolltape.replayer.environments import prepare
-from rolltape.replayer.environments.installer import uv
-from tests.engines import IN_PROCESS, V0, V18, V32, assert_replays, assert_trace_is_what_was_received, record
-from tests.interpreted import interpreted_environment
+from tests.engines import IN_PROCESS, OFFICIAL, V0, V18, V32, assert_replays, assert_trace_is_what_was_received, record
 from tests.tiny import write_model
 
 pytestmark = pytest.mark.engine
@@ -43,9 +39,9 @@ def test_speculative_steps_of_several_tokens(tiny, tmp_path):
     assert "speculative_config" in str(replayed.replay["not_reproduced"])
 
 
-@pytest.mark.parametrize(("official", "release"), [(None, "0.32.0"), ("0.36.0", "0.36.0")])
-def test_model_runner_v2(official, release, tmp_path):
-    engine = str(interpreted_environment(tmp_path / "environment", official))
+@pytest.mark.parametrize(("official", "release"), [(None, "0.32.0"), (OFFICIAL, OFFICIAL)])
+def test_model_runner_v2(official, release, interpreted, tmp_path):
+    engine = interpreted(official)
     weights = [write_model(tmp_path / f"model-{seed}", seed, vocabulary=512) for seed in (0, 1)]
     arguments = {"skip_tokenizer_init": True, "logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 4}
     arguments |= {"model": weights[0], "updated": weights[1], "dtype": "float32"}
@@ -150,6 +146,7 @@ def test_the_v1_engine_of_the_oldest_release(tiny, tmp_path):
     assert_trace_is_what_was_received(trace, received)
     assert sorted(reply["finish_reason"] for reply in received) == ["length", "length", "stop"]
     assert trace.engine.runner == "MR1"
+    assert "does not speculate for a request with logprobs" in str(trace.engine.config["recorder.effects"])
 
 
 def test_a_request_with_an_image_is_recorded_and_marked(tiny, tmp_path):
@@ -158,15 +155,8 @@ def test_a_request_with_an_image_is_recorded_and_marked(tiny, tmp_path):
     assert [rollout.unreplayable for rollout in trace.rollouts()] == [None, "multimodal input"]
 
 
-def test_ray_actors_share_one_trace(tiny, tmp_path):
-    # Behind the engine's own packages.
-    packages = [f"{name}=={version(name)}" for name in ("ray", "duckdb", "uv")]
-    uv("pip", "install", "--python", prepare(V18).python, "--target", tmp_path / "ray", *packages, doing="install Ray")
-    (tmp_path / "hook").mkdir()
-    (tmp_path / "hook" / "sitecustomize.py").write_text(f"import sys\nsys.path.append({str(tmp_path / 'ray')!r})")
-    trace, received = record(
-        tmp_path, V18, "actors", env=IN_PROCESS | {"PYTHONPATH": str(tmp_path / "hook")}, model=tiny[0]
-    )
+def test_ray_actors_share_one_trace(tiny, with_ray, tmp_path):
+    trace, received = record(tmp_path, V18, "actors", env=IN_PROCESS | with_ray(V18), model=tiny[0])
     assert_trace_is_what_was_received(trace, received)
     assert sorted(rollout.id for rollout in trace.rollouts()) == ["0-0", "0-1", "1-0", "1-1"]
     assert [rollout.unreplayable for rollout in trace.rollouts()].count("prompt embeddings") == 2

@@ -4,14 +4,10 @@ import numpy as np
 import pytest
 
 from rolltape import RolltapeError, Trace, compare, replay
-from tests.engines import SHARED_CORES, V0, V18, V32, assert_trace_is_what_was_received, record
+from tests.engines import SHARED_CORES, V0, V18, V32, assert_trace_is_what_was_received, details, record
 from tests.tiny import write_adapter
 
 pytestmark = pytest.mark.engine
-
-
-def details(trace, kind):
-    return [event.details for source in trace.sources for event in source.events if event.kind == kind]
 
 
 def by_request(trace):
@@ -128,18 +124,25 @@ def test_native_transfer_into_data_parallel_engines_that_start_from_dummy_weight
     assert compare(trace, scored).metrics["max_abs_diff"] < 1e-3
 
 
-def test_a_lora_adapter_reloaded_in_place_is_a_new_version(tiny, tmp_path):
-    first, second = (write_adapter(tmp_path / f"adapter-{seed}", seed) for seed in (0, 1))
-    trace, received = record(tmp_path, V18, "adapters", model=tiny[0], dtype="bfloat16", adapters=[first, second])
+def test_each_way_of_updating_a_lora_adapter_is_a_new_version(tiny, tmp_path):
+    adapters = [write_adapter(tmp_path / f"adapter-{seed}", seed) for seed in range(3)]
+    trace, received = record(tmp_path, V18, "adapters", model=tiny[0], dtype="bfloat16", adapters=adapters)
     assert_trace_is_what_was_received(trace, received)
-    assert received[0]["logprobs"] != received[1]["logprobs"]
-    assert [list(rollout.spans()) for rollout in trace.rollouts()] == [[0], [1]]
-    replayed = replay(trace, tmp_path / "replayed", engine=V18, weights=[str(first), str(second)])
-    assert compare(trace, replayed).verdict == "identical"
-    scored = compare(trace, replay(trace, tmp_path / "scored", engine=V18, weights=[first, second], mode="score"))
-    assert (scored.verdict, scored.summary.tokens) == ("parity", trace.token_count)
+    assert received[0]["logprobs"] != received[1]["logprobs"] != received[2]["logprobs"]
+    # In place; a new id; the first of another name; from memory; and the same from memory again.
+    assert [list(rollout.spans()) for rollout in trace.rollouts()] == [[0], [1], [2], [2], [3], [3]]
+    assert all(update["exact"] for update in details(trace, "weights"))
+
+    # The adapters of versions 1 and 2 are still where the engine found them.
+    options = {"weights": {0: adapters[0], 3: adapters[1]}}
+    assert compare(trace, replay(trace, tmp_path / "replayed", engine=V18, **options)).verdict == "identical"
+    for engine, mode in [(V18, "score"), ("transformers", "forced")]:
+        scored = compare(trace, replay(trace, tmp_path / mode, engine=engine, mode=mode, **options))
+        assert (scored.verdict, scored.summary.tokens) == ("parity", trace.token_count)
     with pytest.raises(RolltapeError, match="overwritten after weight version 0"):
-        replay(trace, tmp_path / "overwritten", engine=V18, weights={1: second})
+        replay(trace, tmp_path / "overwritten", engine=V18, weights={3: adapters[1]})
+    with pytest.raises(RolltapeError, match="does not hold the LoRA adapter that was recorded at weight version 3"):
+        replay(trace, tmp_path / "other", engine=V18, weights={0: adapters[0], 3: adapters[2]})
 
 
 def test_a_float32_head_on_a_release_that_lacks_the_setting(pipelined, tiny, tmp_path):

@@ -1,1 +1,0 @@
-from rolltape.traces.locks import locked as locked

@@ -1,0 +1,63 @@
+"""A replay tries forcing before it trusts it, and says what it ran with."""
+
+import pytest
+
+from rolltape import RolltapeError, Trace, replay
+from tests.engines import V18, V32
+from tests.support import cli, make_rollout, write_trace
+
+pytestmark = pytest.mark.engine
+
+# Each stands in for an engine argument of the future, which changes the sampler behind the hooks.
+SAMPLERS = """
+from vllm.v1.sample.sampler import Sampler
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class Bypassing(CPUWorker):
+    def execute_model(self, scheduled):
+        vars(self.model_runner.sampler).pop("sample", None)
+        return super().execute_model(scheduled)
+
+
+class FeedingItsOwn(CPUWorker):
+    def execute_model(self, scheduled):
+        batch = self.model_runner.input_batch
+        batch.token_ids_cpu[: batch.num_reqs, 1] = 7
+        return super().execute_model(scheduled)
+"""
+
+
+@pytest.mark.parametrize(("worker", "why"), [("Bypassing", "kept its own"), ("FeedingItsOwn", "went on from its own")])
+def test_an_engine_that_cannot_be_forced_stops_the_replay_at_its_start(tiny, tmp_path, monkeypatch, worker, why):
+    (tmp_path / "samplers.py").write_text(SAMPLERS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    trace = write_trace(tmp_path / "trace", [make_rollout(0)], model=str(tiny[0]), dtype="float32")
+    with pytest.raises(RolltapeError, match=f"cannot be forced on this engine: it {why} tokens.*worker_cls"):
+        replay(trace, tmp_path / "out", engine=V18, settings={"worker_cls": f"samplers.{worker}"})
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_replay_prints_once_and_stores_what_it_ran_with(tiny, tmp_path):
+    arguments = {"model": str(tiny[0]), "dtype": "float32", "enable_sleep_mode": True, "max_model_len": 64}
+    arguments |= {"enable_batch_sharded_sampling": True, "kv_sharing_fast_prefill": True}
+    config = {"worker.attention_backend": "FlashAttentionImpl 3", "env.VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    rollouts = [make_rollout(version, versions=[version], version_starts=[0]) for version in range(3)]
+    write_trace(tmp_path / "trace", rollouts, model=str(tiny[0]), dtype="float32", arguments=arguments, config=config)
+
+    options = ["--engine", V32, "--mode", "score", "--weights", tiny[1], "--other-weights", "--set", "dtype=bfloat16"]
+    said = cli("replay", tmp_path / "trace", "-o", tmp_path / "out", *options, "--set", "hf_token=hunter2").stderr
+    conditions = Trace(tmp_path / "out").replay["conditions"]
+    assert all(said.count(sentence) == 1 for sentence in conditions)
+    assert "hunter2" not in said
+    for expected in [
+        f"Weight versions 0 to 2: {tiny[1]}",
+        "dtype bfloat16 (recorded: float32); head bfloat16",
+        "attention CPUAttentionBackendImpl (recorded: FlashAttentionImpl 3)",
+        "did not pass: dtype=bfloat16, enforce_eager=true",
+        "left out: enable_sleep_mode.",
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN unset",
+        "cannot take: enable_batch_sharded_sampling=true, kv_sharing_fast_prefill=true",
+    ]:
+        assert any(expected in sentence for sentence in conditions), (expected, conditions)
+    assert "--other-weights" in cli("info", tmp_path / "out").stderr
