@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test test-gpu quick lint
 
 demo: .venv/installed
 	$(BIN)/rolltape demo --force
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+# DEVICE=cpu runs the same tests, with the same report, on the CPU builds.
+DEVICE ?= cuda
+test-gpu: .venv/installed-dev
+	ROLLTAPE_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -m gpu -p tests.gpu_report --tb=short
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -m "not engine"
