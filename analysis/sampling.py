@@ -9,6 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from rolltape.traces.columns import Array
+from rolltape.traces.engine import LIKELIEST_CUT_OFF, Engine
+
+# A token at the edge is seldom the sampled one, so those that were seen to be cut off understate it.
+_UNSEEN_FACTOR = 2.0
 
 
 def temperatures_and_edges(sampling: pa.StringArray) -> tuple[Array, Array]:
@@ -20,6 +24,11 @@ def temperatures_and_edges(sampling: pa.StringArray) -> tuple[Array, Array]:
     distinct = np.array([_parse(text) for text in coded.dictionary.to_pylist()]).reshape(-1, 2)
     codes = coded.indices.to_numpy()
     return distinct[codes, 0], distinct[codes, 1]
+
+
+def unstated_edge(engine: Engine) -> float:
+    """For rollouts that do not say how they truncated; NaN if their dump showed nothing of it either."""
+    return float(np.clip(_UNSEEN_FACTOR * _number(engine.config.get(LIKELIEST_CUT_OFF)), 0, 1))
 
 
 @lru_cache(maxsize=4096)

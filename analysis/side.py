@@ -9,7 +9,7 @@ import pyarrow as pa
 from rolltape.analysis.floor import divisor
 from rolltape.analysis.precision import rounding_scales
 from rolltape.analysis.ragged import pack
-from rolltape.analysis.sampling import temperatures_and_edges
+from rolltape.analysis.sampling import temperatures_and_edges, unstated_edge
 from rolltape.traces.columns import Array, flat_values, lengths_of, offsets_of
 from rolltape.traces.reader import Trace
 
@@ -27,6 +27,7 @@ class Side:
         # By chunk.
         self._scales = np.array([scales[chunk.source.name] for chunk in trace.chunks])
         self._modes = np.array([chunk.source.engine.logprobs_mode or "" for chunk in trace.chunks], str)
+        self._edges = np.array([unstated_edge(chunk.source.engine) for chunk in trace.chunks])
         self._first_ordinals = offsets_of(np.array([chunk.rollouts for chunk in trace.chunks], np.int64))
 
     def read(self, numbers: Sequence[int]) -> pa.RecordBatch:
@@ -48,6 +49,7 @@ class Side:
     def _slim(self, batch: pa.RecordBatch, chunks: Array, rows: Array) -> pa.RecordBatch:
         lengths, modes = lengths_of(batch["token_ids"]), self._modes[chunks]
         temperature, edge = temperatures_and_edges(batch["sampling"])
+        edge = np.where(np.isnan(edge), self._edges[chunks], edge)
         raw = np.char.startswith(modes, "raw")
         divisors = np.where(modes == "", divisor(temperature, None), divisor(temperature, "processed_logprobs"))
         # Copied: these end up in the table of rollouts, where a view would keep every chunk in memory.

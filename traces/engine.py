@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+# In `Engine.config`, of a dump that does not say how it truncated: the likeliest token that it was seen to cut off.
+LIKELIEST_CUT_OFF = "import.likeliest_cut_off"
+
 
 @dataclass(frozen=True)
 class Engine:

@@ -150,9 +150,9 @@ def test_text_only_dumps_say_how_to_record(tmp_path, line):
         import_lines(tmp_path, line)
 
 
-def nemo_rl_with_top_p(top_p, rows=24, tokens=200):
+def nemo_rl_with_top_p(top_p, rows=24, tokens=200, seed=0):
     """A healthy run: each side cuts its own rounding of the same logits to the nucleus, and 0 stands for -inf."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     for row in range(rows):
         logits = -np.sort(random.exponential(2, (tokens, 40)).cumsum(axis=1) * random.uniform(0.1, 2, (tokens, 1)))
         sides = []
@@ -185,6 +185,26 @@ def test_a_healthy_nemo_rl_run_with_top_p_is_at_parity(tmp_path, top_p, sampling
     assert summary.verdict == "parity"
     assert finding in [found.code for found in summary.findings]
     assert ["--set top_p" in remark for remark in said] == ([] if sampling else [True])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("top_p", [0.5, 0.7, 0.8, 0.9])
+def test_a_healthy_nemo_rl_run_whose_top_p_is_not_given_is_at_parity(tmp_path, top_p, seed):
+    import_lines(tmp_path, *nemo_rl_with_top_p(top_p, seed=seed), sampling={"temperature": 1})
+    assert compare(tmp_path / "trace", tmp_path / "trace" / "trainer").verdict == "parity"
+
+
+def test_a_faulty_nemo_rl_run_whose_top_p_is_not_given_diverges(tmp_path):
+    lines = list(nemo_rl_with_top_p(0.8))
+    for line in lines:
+        line["prev_logprobs"] = (1.2 * np.array(line["prev_logprobs"])).tolist()
+    import_lines(tmp_path, *lines, sampling={"temperature": 1})
+    assert compare(tmp_path / "trace", tmp_path / "trace" / "trainer").verdict == "diverged"
+
+
+def test_zeros_from_a_nemo_rl_run_without_top_p_are_a_fault(tmp_path):
+    import_lines(tmp_path, *nemo_rl_with_top_p(0.7), sampling={"temperature": 1, "top_p": 1})
+    assert compare(tmp_path / "trace", tmp_path / "trace" / "trainer").verdict == "diverged"
 
 
 def test_a_true_zero_from_nemo_rl_is_kept(tmp_path):

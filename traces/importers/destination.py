@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from rolltape.traces.background import Background
-from rolltape.traces.engine import Engine
+from rolltape.traces.engine import LIKELIEST_CUT_OFF, Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.format import Format, Imported, ImportedBatch
 from rolltape.traces.importers.record import Record
@@ -40,6 +40,7 @@ class Destination:
         self._overrides = {name: value for name, value in vars(engine).items() if value}
         self._engines = (Engine(), engine, replace(trainer, model=engine.model))  # as dumped, and for each side
         self._repeats = Counter[str]()
+        self._cut_off = 0.0
 
     def add(self, found: Imported, record: Record, source: Format) -> None:
         rollout = found.rollout
@@ -59,6 +60,7 @@ class Destination:
             found.trainer.id, found.trainer.sampling = rollout.id, rollout.sampling
             found.trainer.group = found.trainer.group and scrub_name(found.trainer.group)
             self._trainer_sink.add(found.trainer, trainer)
+            self._cut_off = max(self._cut_off, found.cut_off)
 
     def add_batch(self, found: ImportedBatch, places: list[str], source: Format) -> None:
         """As `add` for each row."""
@@ -84,7 +86,7 @@ class Destination:
 
     def close(self) -> list[str]:
         self.sink.close()
-        self._trainer_sink.close()
+        self._trainer_sink.close({LIKELIEST_CUT_OFF: self._cut_off} if self._cut_off else None)
         counts = self.remarks.items()
         return [text.replace("{rollouts}", f"{count:,} rollout{'s' * (count != 1)}") for text, count in counts]
 

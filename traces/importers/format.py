@@ -38,6 +38,7 @@ class Imported:
     writer: int = 0
     notes: TraceNotes | None = None
     labels: dict[int, str] = field(default_factory=dict)  # the trainer's names for its weight versions
+    cut_off: float = 0.0  # the most probability that a token held which the trainer cut off, where no setting says why
 
 
 @dataclass(frozen=True)

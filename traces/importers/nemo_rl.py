@@ -21,7 +21,7 @@ _HEALTHY_ERROR = 1.05
 
 _CUT_OFF = Remark(
     "NeMo-RL wrote 0 for tokens outside the trainer's top-p or top-k in {rollouts}. They are stored as unknown. "
-    "Pass the run's setting, as in --set top_p=0.9, so that diff allows for it."
+    "Pass the run's setting, as in --set top_p=0.9, which replay and diagnose need."
 )
 _NOT_SCORED = Remark(
     "NeMo-RL wrote only zeros as the trainer's logprobs of {rollouts}. To compare the trainer with the engine, "
@@ -38,6 +38,7 @@ class NemoRL(Format):
 
     def __init__(self, sampling: Mapping[str, Any]) -> None:
         self._cuts_off = sampling.get("top_p", 1) < 1 or sampling.get("top_k", 0) > 0
+        self._keeps_all = "top_p" in sampling and not self._cuts_off
 
     def recognises(self, record: Record) -> bool:
         return record.has("generation_logprobs")
@@ -68,6 +69,8 @@ class NemoRL(Format):
                         yield _MASKED_MISMATCH
                     found.trainer = None
                 elif found.trainer.unknown is not None and not self._cuts_off:
+                    lowered = np.minimum(found.rollout.logprobs[found.trainer.unknown], _LIKELIEST_ABOVE)
+                    found.cut_off = float(np.exp(np.nan_to_num(lowered, nan=-np.inf).max(initial=-np.inf)))
                     yield _CUT_OFF
             yield found
 
@@ -75,7 +78,7 @@ class NemoRL(Format):
         """NeMo-RL writes 0 for -inf. A true 0, of a token that was the only one kept, is likely for the engine too."""
         values, unknown = trainer
         placeholders = (values == 0) & (engine < _LIKELIEST_ABOVE) & generated
-        if not placeholders.any():
+        if self._keeps_all or not placeholders.any():
             return trainer
         # Without the setting, a comparison could not tell the edge of the kept set from a fault.
         if self._cuts_off:

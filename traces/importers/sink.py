@@ -55,7 +55,8 @@ class Sink:
         self._flush()
         self._background.run(self._writer(self._part_of(engine, number)).add_batch, batch)
 
-    def close(self) -> None:
+    def close(self, config: dict[str, float] | None = None) -> None:
+        """`config` is what only the whole dump showed of its engines."""
         self._flush()
         notes = {(e, n): notes for e, export in enumerate(self._exports) for n, notes in enumerate(export.writers)}
         for key in sorted(notes.keys() - {key[:2] for key in self._parts}):
@@ -65,6 +66,7 @@ class Sink:
             writer, known = self._writer(part), notes.get((export, number), WriterNotes(Engine()))
             # What a line says wins: that is where a user corrects the model's name.
             writer.engine = replace(known.engine, **{name: v for name, v in asdict(writer.engine).items() if v})
+            writer.engine = replace(writer.engine, config=writer.engine.config | (config or {}))
             labels = [Event(0.0, "label", version, {"label": label}) for version, label in sorted(part.labels.items())]
             writer.add_events(known.events + labels)
             if (export, number) not in counted:
