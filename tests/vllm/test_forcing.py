@@ -8,9 +8,11 @@ from tests.support import cli, make_rollout, write_trace
 
 pytestmark = pytest.mark.engine
 
-# Each stands in for an engine argument of the future, which changes the sampler behind the hooks.
-SAMPLERS = """
-from vllm.v1.sample.sampler import Sampler
+# The first two stand in for an engine argument of the future, which changes the sampler behind the hooks. The others
+# stand in for models that need a GPU: DeepSeek-V4.1, and one with an FP8 head.
+WORKERS = """
+from types import SimpleNamespace
+
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -25,16 +27,37 @@ class FeedingItsOwn(CPUWorker):
         batch = self.model_runner.input_batch
         batch.token_ids_cpu[: batch.num_reqs, 1] = 7
         return super().execute_model(scheduled)
+
+
+class SkippingRows(CPUWorker):
+    def load_model(self):
+        super().load_model()
+        self.model_runner.model_state = SimpleNamespace(decoder_replay_layers=object())
+
+
+class QuantizedHead(CPUWorker):
+    def load_model(self):
+        super().load_model()
+        method = self.model_runner.model.lm_head.quant_method
+        method.__class__ = type("Fp8Method", (type(method),), {})
 """
 
 
-@pytest.mark.parametrize(("worker", "why"), [("Bypassing", "kept its own"), ("FeedingItsOwn", "went on from its own")])
-def test_an_engine_that_cannot_be_forced_stops_the_replay_at_its_start(tiny, tmp_path, monkeypatch, worker, why):
-    (tmp_path / "samplers.py").write_text(SAMPLERS)
+@pytest.mark.parametrize(
+    ("worker", "mode", "settings", "why"),
+    [
+        ("Bypassing", "forced", {}, "cannot be forced on this engine: it kept its own tokens.*worker_cls"),
+        ("FeedingItsOwn", "forced", {}, "cannot be forced on this engine: it went on from its own tokens"),
+        ("SkippingRows", "score", {}, "leaves most positions of a prefill uncomputed"),
+        ("QuantizedHead", "forced", {"head_dtype": "float32"}, "head is quantized"),
+    ],
+)
+def test_an_engine_that_would_mislead_is_refused_at_its_start(tiny, tmp_path, monkeypatch, worker, mode, settings, why):
+    (tmp_path / "workers.py").write_text(WORKERS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     trace = write_trace(tmp_path / "trace", [make_rollout(0)], model=str(tiny[0]), dtype="float32")
-    with pytest.raises(RolltapeError, match=f"cannot be forced on this engine: it {why} tokens.*worker_cls"):
-        replay(trace, tmp_path / "out", engine=V18, settings={"worker_cls": f"samplers.{worker}"})
+    with pytest.raises(RolltapeError, match=why):
+        replay(trace, tmp_path / "out", engine=V18, mode=mode, settings=settings | {"worker_cls": f"workers.{worker}"})
     assert not (tmp_path / "out").exists()
 
 
