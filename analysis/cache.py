@@ -12,16 +12,12 @@ from typing import Any
 import pyarrow as pa
 
 from rolltape.traces.reader import Trace
+from rolltape.traces.storage.cache import cache_root
 
 KEPT_BYTES = 2 * 2**30
 KEPT_FILES = 256
 
 Result = tuple[pa.Table, dict[str, Any]]
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rolltape"
-    return Path(os.environ.get("ROLLTAPE_CACHE") or default).expanduser().absolute()
 
 
 def private_folder() -> Path:

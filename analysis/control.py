@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rolltape.analysis.alignment import align
 from rolltape.analysis.deltas import deltas_of, edge_jumps
-from rolltape.analysis.floor import FLOAT32_SCALE, HEALTHY_NOISE
 from rolltape.analysis.listing import Listing
+from rolltape.analysis.noise.model import FLOAT32_SCALE, HEALTHY_NOISE
+from rolltape.analysis.pairing.alignment import align
 from rolltape.traces.errors import RolltapeError
 
 _ROLLOUTS, _TOKENS = 2000, 300_000

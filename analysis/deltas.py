@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rolltape.analysis.alignment import Aligned
-from rolltape.analysis.floor import floor_at, lower_probability
-from rolltape.analysis.ragged import rows_of, union
-from rolltape.analysis.side import UNKNOWN_BITS
+from rolltape.analysis.noise.model import floor_at, lower_probability
+from rolltape.analysis.pairing.alignment import Aligned
+from rolltape.analysis.pairing.ragged import rows_of, union
+from rolltape.analysis.pairing.side import UNKNOWN_BITS
 from rolltape.traces.columns import Array
 
 # A logprob that is computed as a logit minus a logsumexp can round to just above 0.

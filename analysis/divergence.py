@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rolltape.analysis.alignment import Aligned
 from rolltape.analysis.deltas import Deltas, edge_jumps
-from rolltape.analysis.ragged import reduce_rows, rows_of
+from rolltape.analysis.pairing.alignment import Aligned
+from rolltape.analysis.pairing.ragged import reduce_rows, rows_of
 from rolltape.traces.columns import Array, ranges
 
 # Heights are |delta| over the floor. Only tokens above _MARK are looked at, and each counts for at most _CAP.

@@ -2,6 +2,7 @@
 
 from rolltape.analysis.summary import Finding
 from rolltape.analysis.tally import Sighting
+from rolltape.traces.text import counted
 
 # By code, in order of importance: whether it makes the verdict "diverged" by itself, and the message.
 _KINDS = {
@@ -29,10 +30,6 @@ _KINDS = {
     "unknown-logprobs": (False, "The logprob is unknown on a side: {tokens} in {rollouts}, not compared."),
 }
 ONE_SIDED = ("baseline-only", "candidate-only")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def findings_of(sightings: dict[str, Sighting], expected: set[str]) -> list[Finding]:

@@ -3,10 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.alignment import Aligned
 from rolltape.analysis.deltas import edge_jumps
-from rolltape.analysis.floor import GREEDY_BELOW, floor_at, lower_probability
-from rolltape.analysis.ragged import unpack
+from rolltape.analysis.noise.model import floor_at, lower_probability
+from rolltape.analysis.pairing.alignment import Aligned
+from rolltape.analysis.pairing.ragged import unpack
+from rolltape.analysis.pairing.sampling import GREEDY_BELOW
 from rolltape.traces.columns import Array
 
 # In floors: the largest of several deltas is higher than one.

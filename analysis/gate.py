@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from rolltape.analysis.comparison import Comparison, compare
+from rolltape.analysis.compare import Comparison, compare
 from rolltape.analysis.findings import ONE_SIDED
 from rolltape.analysis.listing import TraceLike
 from rolltape.analysis.metrics import metric_names

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.alignment import Aligned, Rules, align
 from rolltape.analysis.deltas import Deltas, deltas_of
 from rolltape.analysis.divergence import find_divergences
 from rolltape.analysis.forks import fork_severity
-from rolltape.analysis.ragged import counts_in, first_in, union
+from rolltape.analysis.pairing.alignment import Aligned, Rules, align
+from rolltape.analysis.pairing.ragged import counts_in, first_in, union
 from rolltape.traces.columns import Array
 
 # The severity of a fault that no amount of rounding gives, such as a NaN or another prompt.

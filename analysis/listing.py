@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.analysis.alignment import Rules
 from rolltape.analysis.cache import Result, cached
 from rolltape.analysis.inspection import Inspection, inspect
+from rolltape.analysis.pairing.alignment import Rules
+from rolltape.analysis.pairing.join import Progress, scan
+from rolltape.analysis.pairing.side import Matched, Side, sides_of
 from rolltape.analysis.rows import ROWS, lone_rows
-from rolltape.analysis.scanning import Progress, scan
-from rolltape.analysis.side import Matched, Side, sides_of
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace

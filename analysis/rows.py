@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from rolltape.analysis.inspection import Inspection
-from rolltape.analysis.ragged import counts_in, masked, reduce_rows, unpack
-from rolltape.analysis.side import Matched
+from rolltape.analysis.pairing.ragged import counts_in, masked, reduce_rows, unpack
+from rolltape.analysis.pairing.side import Matched
 from rolltape.analysis.sums import NO_VERSION, Spans, spans_of
 from rolltape.traces.columns import Array
 

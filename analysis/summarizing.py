@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.analysis.alignment import Rules
 from rolltape.analysis.findings import findings_of
 from rolltape.analysis.metrics import metrics_of
+from rolltape.analysis.pairing.alignment import Rules
 from rolltape.analysis.series import by_position, histogram
 from rolltape.analysis.summary import Summary
 from rolltape.analysis.sums import NO_VERSION

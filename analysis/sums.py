@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltape.analysis.inspection import Inspection
-from rolltape.analysis.ragged import counts_in, heads, reduce_rows, unpack
+from rolltape.analysis.pairing.ragged import counts_in, heads, reduce_rows, unpack
 from rolltape.traces.columns import Array, offsets_of
 
 NO_VERSION = np.iinfo(np.int32).min

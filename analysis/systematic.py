@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rolltape.analysis.floor import HEALTHY_NOISE
+from rolltape.analysis.noise.model import HEALTHY_NOISE
 from rolltape.analysis.summary import Finding
 from rolltape.analysis.sums import NO_VERSION
 from rolltape.analysis.tally import BUCKETS

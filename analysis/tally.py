@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.alignment import Rules
 from rolltape.analysis.deltas import edges_of
 from rolltape.analysis.inspection import Inspection, inspect
-from rolltape.analysis.ragged import reduce_rows, rows_of
+from rolltape.analysis.pairing.alignment import Rules
+from rolltape.analysis.pairing.ragged import reduce_rows, rows_of
+from rolltape.analysis.pairing.side import Matched
 from rolltape.analysis.rows import lone_rows, paired_rows
-from rolltape.analysis.side import Matched
 from rolltape.analysis.sums import Spans, rollout_sums, span_sums, spans_of, versioned_side
 from rolltape.traces.columns import Array
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from rolltape.analysis.divergence import SHIFT_RATE
-from rolltape.analysis.findings import counted
-from rolltape.analysis.floor import HEALTHY_NOISE
+from rolltape.analysis.noise.model import HEALTHY_NOISE
 from rolltape.analysis.summary import Finding, Verdict
 from rolltape.traces.columns import Array
+from rolltape.traces.text import counted
 
 # Rounding is allowed to give a rollout a severity of s or more with a chance of rate / s ** tail. That is well above
 # what was measured, and most of all for single tokens, whose errors a model now and then amplifies.

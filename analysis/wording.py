@@ -1,8 +1,7 @@
 """A summary as the text that `diff` prints."""
 
-from rolltape.analysis.findings import counted
 from rolltape.analysis.summary import Summary
-from rolltape.traces.text import printable
+from rolltape.traces.text import counted, printable
 
 _SHOWN = """mean_abs_diff abs_diff_p99 max_abs_diff mean_delta k3_kl mult_prob_error rollout_probs_diff_mean kl_new_old
 ratio_new_old ess clip_rate_ppo clip_rate_gspo top1_agreement baseline_entropy candidate_entropy reward

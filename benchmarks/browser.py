@@ -16,9 +16,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.pairs import write_pair
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.traces.reader import Trace
+from tests.support.pairs import write_pair
 
 PAIRS = {
     "10k tokens": {"tokens": 10_000},

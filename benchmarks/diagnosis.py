@@ -6,9 +6,9 @@ import sys
 import tempfile
 import timeit
 
-from benchmarks.pairs import write_pair
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.diagnosis.diagnose import diagnose
+from tests.support.pairs import write_pair
 
 
 def measure(tokens):

@@ -24,8 +24,8 @@ def prepare(directory, tokens):
     import orjson
     import pyarrow.parquet as pq
 
-    from benchmarks.pairs import write_pair
     from rolltape.traces.reader import Trace
+    from tests.support.pairs import write_pair
 
     write_pair(Path(directory) / "shuffled", int(tokens), order="shuffled")
     write_pair(Path(directory) / "diverged", int(tokens), fault="temperature")

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.replayer.driver import replay
 from rolltape.traces.writer import TraceWriter
-from tests.engines import IN_PROCESS, V18, run
+from tests.support.engines import IN_PROCESS, V18, run
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 _PROGRAM = Path(__file__).with_name("floor_program.py")

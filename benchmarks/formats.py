@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from rolltape.recorder.trainer.log import TrainerLog
 from rolltape.traces.engine import Engine
 from rolltape.traces.rollout import Rollout
-from rolltape.traces.trainer.log import TrainerLog
 from rolltape.traces.writer import TraceWriter
 
 PROMPT_TOKENS = 128

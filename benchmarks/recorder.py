@@ -15,12 +15,12 @@ import psutil
 import zstandard
 
 from benchmarks.engine_runs import run_in_engine
-from rolltape.traces.exporters import export
-from rolltape.traces.journal import End
+from rolltape.traces.export import export
+from rolltape.traces.format.journal import End
 from rolltape.traces.reader import Trace
 from tests.recorder.stand_in import open_tape, start, step_of
 from tests.support import MODEL
-from tests.tiny import write_model
+from tests.support.models import write_model
 
 
 def cpu(folder):

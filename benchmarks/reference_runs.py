@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import transformers
 
-from rolltape.replayer.reference.model import load_model
-from rolltape.replayer.reference.scoring import score
-from rolltape.replayer.reference.settings import ModelSettings
+from rolltape.replayer.backends.reference import ModelSettings
+from rolltape.replayer.backends.reference.forward import score
+from rolltape.replayer.backends.reference.model import load_model
 
 TEMPERATURE = 0.8
 BATCH = 8

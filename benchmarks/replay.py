@@ -12,7 +12,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.engine_runs import run_in_engine
-from rolltape.replayer.reference.tree import build_tree
+from rolltape.replayer.backends.reference.batching import build_tree
 from tests.support import MODEL, make_rollout, write_trace
 
 ALTERNATIVES = {"forced": "plain generation", "score": "`prompt_logprobs`"}

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rolltape.analysis.comparison import Comparison
+from rolltape.analysis.compare import Comparison
 from rolltape.analysis.listing import TraceLike, opened
 from rolltape.diagnosis.bisect_sample import telling_ids, write_excerpt
 from rolltape.diagnosis.bisect_search import Outcome, first_bad, smallest_fix
 from rolltape.diagnosis.bisect_trials import Trial, Trials
-from rolltape.replayer.arguments import resolved_settings
+from rolltape.replayer.driver.arguments import resolved_settings
+from rolltape.replayer.driver.selection import select
 from rolltape.replayer.environments.installer import releases_between
 from rolltape.replayer.environments.spec import Package, Server, parse
 from rolltape.replayer.options import Options, format_setting
-from rolltape.replayer.selection import select
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.manifest import is_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.secrets import scrub
+from rolltape.traces.storage.manifest import is_trace
 
 # Kept after the first divergence, so that the verdict does not hang on one token.
 _TRAILING_TOKENS = 8

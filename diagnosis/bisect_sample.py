@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.traces.columns import lengths_of
-from rolltape.traces.output import new_trace
+from rolltape.traces.format.schema import TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
-from rolltape.traces.schema import TOKEN_FIELDS, TOP_FIELDS
+from rolltape.traces.storage.output import new_trace
 from rolltape.traces.writer import TraceWriter
 
 # A large trace is looked at in this many places, evenly spread.

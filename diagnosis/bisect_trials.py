@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rolltape.analysis.comparison import Comparison, compare
+from rolltape.analysis.compare import Comparison, compare
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import cache
 from rolltape.replayer.environments.spec import Existing, Package, parse
 from rolltape.replayer.options import format_setting
-from rolltape.traces.access import access_for_new
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.manifest import is_trace
 from rolltape.traces.reader import Trace
 from rolltape.traces.secrets import scrub
+from rolltape.traces.storage.access import access_for_new
+from rolltape.traces.storage.manifest import is_trace
 
 _RUNS = "runs"
 

@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from rolltape.analysis.floor import HEALTHY_NOISE
+from rolltape.analysis.noise.model import HEALTHY_NOISE
 from rolltape.diagnosis.result import Side
-from rolltape.replayer.reference.sketch import temperature_of
+from rolltape.replayer.backends.sampling import temperature_of
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.rollout import Rollout

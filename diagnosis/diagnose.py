@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rolltape.analysis.comparison import Comparison
+from rolltape.analysis.compare import Comparison
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.causes import unexplained
 from rolltape.diagnosis.check import all_checks
@@ -13,8 +13,8 @@ from rolltape.diagnosis.inquiry import Inquiry
 from rolltape.diagnosis.result import Diagnosis
 from rolltape.diagnosis.sample import draw
 from rolltape.diagnosis.third_opinion import ThirdOpinion
+from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.checkpoints import checkpoints_of
-from rolltape.replayer.reference.client import Reference
 from rolltape.traces.errors import RolltapeError
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rolltape.analysis.precision import arithmetic
+from rolltape.analysis.noise.precision import arithmetic
 from rolltape.diagnosis.case import Scores
 from rolltape.diagnosis.check import Check, Context, Hypothesis, all_checks
 from rolltape.diagnosis.witness import MODEL_SETTINGS, Witness

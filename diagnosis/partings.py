@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rolltape.diagnosis.case import Case
-from rolltape.replayer.reference.tree import common_prefix
+from rolltape.replayer.backends.reference.batching import common_prefix
 from rolltape.traces.columns import Array
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rolltape.replayer.reference.sketch import EXACT, NEUTRAL
+from rolltape.replayer.backends.reference.sketch import EXACT
+from rolltape.replayer.backends.sampling import NEUTRAL
 from rolltape.traces.columns import Array
 
 

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.comparison import Comparison
-from rolltape.analysis.floor import noise_floor
+from rolltape.analysis.compare import Comparison
 from rolltape.analysis.listing import Pair
-from rolltape.analysis.settings import INCIDENTAL, settings_of
+from rolltape.analysis.noise.model import noise_floor
+from rolltape.analysis.sql.settings import INCIDENTAL, settings_of
 from rolltape.diagnosis.case import Case, Scores
-from rolltape.replayer.reference.sketch import temperature_of
+from rolltape.replayer.backends.sampling import temperature_of
 from rolltape.traces.columns import Array
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from rolltape.analysis.floor import HEALTHY_NOISE
+from rolltape.analysis.noise.model import HEALTHY_NOISE
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.departures import Departures
 from rolltape.diagnosis.inquiry import Inquiry
 from rolltape.diagnosis.witness import Witness
-from rolltape.replayer.arguments import carry_over, without_model
+from rolltape.replayer.backends.reference import ModelSettings, model_settings
+from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.checkpoints import locate
-from rolltape.replayer.reference.client import Reference
-from rolltape.replayer.reference.settings import ModelSettings, model_settings
+from rolltape.replayer.driver.arguments import carry_over, without_model
 from rolltape.traces.errors import RolltapeError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rolltape.diagnosis.check import Context, Hypothesis
 from rolltape.diagnosis.fixes import PASS_EXPLICITLY, processed_fix
-from rolltape.replayer.reference.sketch import NEUTRAL
+from rolltape.replayer.backends.sampling import NEUTRAL
 
 _RANGES = {"temperature": (0.01, 5), "top_p": (0.01, 1), "top_k": (-1, 128), "min_p": (0, 1)}
 

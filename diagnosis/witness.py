@@ -9,9 +9,10 @@ from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.predict import Logits, predict
 from rolltape.diagnosis.repeats import occurrences
 from rolltape.diagnosis.subgroups import levels
-from rolltape.replayer.reference.client import Reference
-from rolltape.replayer.reference.settings import ModelSettings
-from rolltape.replayer.reference.sketch import NEUTRAL, Sketch
+from rolltape.replayer.backends.reference import ModelSettings
+from rolltape.replayer.backends.reference.client import Reference
+from rolltape.replayer.backends.reference.sketch import Sketch
+from rolltape.replayer.backends.sampling import NEUTRAL
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
 

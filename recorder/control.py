@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rolltape.recorder import plugin
-from rolltape.recorder.settings import Settings, parse_size
+from rolltape.recorder.options import RecordOptions, parse_size
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.manifest import create_trace
+from rolltape.traces.storage.manifest import create_trace
 
 
 def start_recording(
@@ -20,7 +20,7 @@ def start_recording(
 
     Pass an `engine` that has been recorded before to switch it to this trace.
     """
-    settings = Settings(Path(trace), top_k, rate, parse_size(max_size))
+    settings = RecordOptions(Path(trace), top_k, rate, parse_size(max_size))
     if engine is not None and not plugin.is_installed():
         raise RolltapeError("this engine started without rolltape's hooks. Call start_recording before creating it.")
     create_trace(settings.trace)
@@ -39,7 +39,7 @@ def label_weights(label: object, engine: Any = None) -> Any:
     """Names the weights that the engine's next step uses. Inside a worker extension, leave `engine` out."""
     if engine is not None:
         return _control(engine, "label", str(label))
-    from rolltape.recorder.workers import signals
+    from rolltape.recorder.worker.rpc import signals
 
     signals.label = str(label)
     return None
@@ -48,7 +48,7 @@ def label_weights(label: object, engine: Any = None) -> Any:
 def _control(engine: Any, action: str, value: Any) -> Any:
     import inspect
 
-    from rolltape.recorder.adapter import CONTROL_METHOD
+    from rolltape.recorder.vllm.recorder import CONTROL_METHOD
 
     if plugin.is_installed():
         return engine.collective_rpc(CONTROL_METHOD, args=(action, value))

@@ -33,10 +33,11 @@ def install() -> None:
             raise RuntimeError(f"{sys.executable} is Python {sys.version.split()[0]}. Run vLLM on 3.11 or later.")
         if os.environ.get(PYTHON_VARIABLE) and lacking(_installed_versions()):
             _borrow_packages()
-        from rolltape.recorder import arguments, v0, v1
-        from rolltape.recorder.settings import Settings
+        from rolltape.recorder.options import RecordOptions
+        from rolltape.recorder.vllm import settings as arguments
+        from rolltape.recorder.vllm import v0, v1
 
-        Settings.from_environment()
+        RecordOptions.from_environment()
         v0.install()
         v1.install()
         arguments.install()

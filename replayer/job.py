@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltape.replayer.checkpoints import is_adapter
-from rolltape.traces.access import private
 from rolltape.traces.engine import Engine, Event
+from rolltape.traces.format.schema import PARTIAL
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch
-from rolltape.traces.schema import PARTIAL
+from rolltape.traces.storage.access import private
 
 Mode = Literal["forced", "score", "free"]
-Backend = Literal["vllm_backend", "reference", "http_backend"]
+Backend = Literal["vllm", "reference", "http"]
 
 
 @dataclass(frozen=True)
@@ -117,38 +117,3 @@ def _as_replayed(rollout: Rollout, is_primer: bool) -> Rollout:
         return replace(rollout, id=f"primer of {rollout.id}", finish_reason=PARTIAL)
     # What was in flight when the recording ended is replayed in full, as far as it goes.
     return replace(rollout, finish_reason="length") if rollout.finish_reason == PARTIAL else rollout
-
-
-@dataclass(frozen=True)
-class Reporter:
-    """Appends messages to a file that the driver follows. It can be pickled, and used from any thread or process."""
-
-    path: Path
-
-    def ready(self) -> None:
-        """The engine has started and passed its checks."""
-        self.send("ready")
-
-    def condition(self, sentence: str) -> None:
-        """Something that the replay runs with. The user is told once, and the trace keeps it."""
-        self.send("condition", sentence=sentence)
-
-    def progress(self, tokens: int) -> None:
-        """This many more generated tokens have been replayed."""
-        self.send("progress", tokens=tokens)
-
-    def skip(self, rollout: str, why: str) -> None:
-        """This engine cannot replay the rollout, or failed on it. Equal reasons are counted together."""
-        self.send("skip", rollout=rollout, why=why)
-
-    def not_reproduced(self, what: str, rollout: str | None = None) -> None:
-        """Completes "replayed without ...", for one rollout or for the whole job."""
-        self.send("not_reproduced", rollout=rollout, what=what)
-
-    def fatal(self, message: str) -> None:
-        """The worker does this for a RolltapeError that `run` raises; call it only from another process."""
-        self.send("fatal", message=message)
-
-    def send(self, kind: str, **values: Any) -> None:
-        with open(self.path, "ab", buffering=0, opener=private) as file:
-            file.write(json.dumps({"kind": kind} | values).encode() + b"\n")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from rolltape.recorder.settings import MAX_TOP_K
+from rolltape.recorder.options import MAX_TOP_K
 from rolltape.replayer.job import Mode
 from rolltape.traces.errors import RolltapeError
 

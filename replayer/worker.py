@@ -4,14 +4,15 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from rolltape.replayer.job import Job, Reporter
+from rolltape.replayer.job import Job
+from rolltape.replayer.reports import Reporter
 from rolltape.traces.errors import RolltapeError
 
 
 def main(job_file: Path, report_file: Path) -> int:
     job, reporter = Job.load(job_file), Reporter(report_file)
     try:
-        import_module(f"rolltape.replayer.{job.backend}").run(job, reporter)
+        import_module(f"rolltape.replayer.backends.{job.backend}").run(job, reporter)
     except RolltapeError as error:
         reporter.fatal(str(error))
         return 2

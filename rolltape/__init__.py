@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 # Imported on first use: every vLLM process imports this package to reach the plugin.
 _MODULES = {
-    "Comparison": "analysis.comparison",
+    "Comparison": "analysis.compare",
     "RolltapeError": "traces.errors",
     "Trace": "traces.reader",
-    "TrainerLog": "traces.trainer.log",
+    "TrainerLog": "recorder.trainer.log",
     "assert_parity": "analysis.gate",
     "bisect": "diagnosis.bisect",
-    "compare": "analysis.comparison",
+    "compare": "analysis.compare",
     "diagnose": "diagnosis.diagnose",
-    "export": "traces.exporters",
+    "export": "traces.export",
     "import_dumps": "traces.importers.dumps",
     "label_weights": "recorder.control",
     "replay": "replayer.driver",
@@ -23,20 +23,20 @@ _MODULES = {
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
-    from rolltape.analysis.comparison import Comparison as Comparison
-    from rolltape.analysis.comparison import compare as compare
+    from rolltape.analysis.compare import Comparison as Comparison
+    from rolltape.analysis.compare import compare as compare
     from rolltape.analysis.gate import assert_parity as assert_parity
     from rolltape.diagnosis.bisect import bisect as bisect
     from rolltape.diagnosis.diagnose import diagnose as diagnose
     from rolltape.recorder.control import label_weights as label_weights
     from rolltape.recorder.control import start_recording as start_recording
     from rolltape.recorder.control import stop_recording as stop_recording
+    from rolltape.recorder.trainer.log import TrainerLog as TrainerLog
     from rolltape.replayer.driver import replay as replay
     from rolltape.traces.errors import RolltapeError as RolltapeError
-    from rolltape.traces.exporters import export as export
+    from rolltape.traces.export import export as export
     from rolltape.traces.importers.dumps import import_dumps as import_dumps
     from rolltape.traces.reader import Trace as Trace
-    from rolltape.traces.trainer.log import TrainerLog as TrainerLog
 else:
 
     def __getattr__(name: str) -> Any:

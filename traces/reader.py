@@ -14,16 +14,18 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.fs
 
-from rolltape.traces import frames, manifest, schema, shapes
-from rolltape.traces.access import closed_to_us
+from rolltape.traces import shapes
 from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.journal_file import JOURNAL_FILES, read_journal
-from rolltape.traces.mounts import again_if_stale
+from rolltape.traces.format import frames, schema
+from rolltape.traces.format.journal import JOURNAL_FILES, read_journal
 from rolltape.traces.rollout import Rollout, from_batch, inconsistency
+from rolltape.traces.storage import manifest
+from rolltape.traces.storage.access import closed_to_us
+from rolltape.traces.storage.layout import TRAINER
+from rolltape.traces.storage.mounts import again_if_stale
 from rolltape.traces.text import printable
-from rolltape.traces.trainer import TRAINER
 
 # A manifest may claim any number of writers.
 _MOST_MISSING_NAMED = 16

@@ -10,10 +10,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.traces import frames, manifest, schema
-from rolltape.traces.access import make_folder
-from rolltape.traces.journal_file import JOURNAL_FILES, has_unknown_columns
+from rolltape.traces.format import frames, schema
+from rolltape.traces.format.journal import JOURNAL_FILES, has_unknown_columns
 from rolltape.traces.reader import Chunk, Source, Trace
+from rolltape.traces.storage import manifest
+from rolltape.traces.storage.access import make_folder
 from rolltape.traces.writer import write_dropped
 
 # Beside a writer's draft, once that is complete.

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, lists_of, offsets_of, unknown_of
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
+from rolltape.traces.format.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.shapes import is_object
 
 _ARRAY_FIELDS = [column for column in ROLLOUTS if pa.types.is_list(column.type)]
@@ -143,3 +143,14 @@ def _spans_rise_from_zero(column: pa.ListArray, tokens: Array) -> bool:
     is_first = np.isin(np.arange(len(starts)), offsets_of(spans))
     rising = np.where(is_first, starts == 0, np.diff(starts, prepend=0) > 0)
     return bool((rising & (starts <= np.repeat(tokens, spans))).all())
+
+
+# Trainers keep a whole episode as one masked sequence. The engine saw one request for each turn in it.
+
+
+def turns(generated: Array) -> list[slice]:
+    """Each run of generated tokens. All that comes before one is its prompt."""
+    padded = np.zeros(len(generated) + 2, bool)
+    padded[1:-1] = generated
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
+    return list(map(slice, edges[0::2], edges[1::2]))

@@ -4,8 +4,8 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from rolltape.traces import schema
 from rolltape.traces.engine import Engine
+from rolltape.traces.format import schema
 
 # A shape is a type, a tuple of types, or an object's shapes by name. Absent names pass; `str` stands for every name.
 _COUNTS = {str: int}

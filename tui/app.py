@@ -11,21 +11,21 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.screen import Screen
 
-from rolltape.analysis.scanning import Progress
+from rolltape.analysis.pairing.join import Progress
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.text import printable_lines
 from rolltape.tui import bars
-from rolltape.tui.help import COMMANDS, Help
-from rolltape.tui.lane import Job, Lane
-from rolltape.tui.page import Line, Page, Span
-from rolltape.tui.palette import themes
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job, Lane
+from rolltape.tui.panes.help import COMMANDS, Help
 from rolltape.tui.panes.overview import OverviewPane, badge
 from rolltape.tui.panes.pane import Jump, Pane
 from rolltape.tui.panes.rollouts import RolloutsPane
 from rolltape.tui.panes.settings import SettingsPane
 from rolltape.tui.panes.sql import SqlPane
 from rolltape.tui.panes.tokens import TokensPane
-from rolltape.tui.session import Session
+from rolltape.tui.widgets.canvas import Line, Page, Span
+from rolltape.tui.widgets.palette import themes
 
 _PANES: dict[str, type[Pane]] = {
     pane.TITLE.lower(): pane for pane in (OverviewPane, RolloutsPane, TokensPane, SettingsPane, SqlPane)

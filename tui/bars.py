@@ -2,9 +2,9 @@
 
 import time
 
-from rolltape.tui.lane import Job
-from rolltape.tui.page import Line, Span, spread, width_of
+from rolltape.tui.model.tasks import Job
 from rolltape.tui.panes.pane import Keys
+from rolltape.tui.widgets.canvas import Line, Span, spread, width_of
 
 # Work that ends sooner shows no progress, which would only flicker.
 _PATIENCE = 0.2

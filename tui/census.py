@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from rolltape.analysis.findings import counted
 from rolltape.traces.columns import Array
-from rolltape.tui.figures import figure, short
-from rolltape.tui.lane import Job
-from rolltape.tui.plots import Bars, Plot, curves
-from rolltape.tui.queries import fetch
-from rolltape.tui.session import Session
+from rolltape.traces.text import counted
+from rolltape.tui.model.formatting import figure, short
+from rolltape.tui.model.plots import Bars, Plot, curves
+from rolltape.tui.model.queries import fetch
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job
 
 _BY_VERSION = """
 SELECT weight_version, avg(mean_logprob) FILTER (isfinite(mean_logprob)) AS logprob, avg(reward) AS reward,

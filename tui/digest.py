@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rolltape.analysis.findings import counted
 from rolltape.analysis.summary import Summary
 from rolltape.diagnosis.result import Cause
 from rolltape.traces.engine import Engine
-from rolltape.tui.figures import figure, percent, short, tick
-from rolltape.tui.plots import Bars, Plot, curves
+from rolltape.traces.text import counted
+from rolltape.tui.model.formatting import figure, percent, short, tick
+from rolltape.tui.model.plots import Bars, Plot, curves
 
 _METRICS = {
     "mean_abs_diff": "mean |delta|",

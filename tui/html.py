@@ -4,14 +4,13 @@ from html import escape
 
 from rich.style import Style
 
-from rolltape.analysis.findings import counted
-from rolltape.traces.text import printable_lines
-from rolltape.tui.figures import figure
-from rolltape.tui.inspector import inspect
-from rolltape.tui.page import Line
-from rolltape.tui.palette import COLOURS, Colours, roles
-from rolltape.tui.plots import SERIES_ROLES, Bars, Curves, Plot
-from rolltape.tui.scene import Scene
+from rolltape.traces.text import counted, printable_lines
+from rolltape.tui.model.formatting import figure
+from rolltape.tui.model.plots import SERIES_ROLES, Bars, Curves, Plot
+from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.widgets.canvas import Line
+from rolltape.tui.widgets.inspector import inspect
+from rolltape.tui.widgets.palette import COLOURS, Colours, roles
 
 # Tokens quoted on each side of the first divergence.
 _CONTEXT = 200

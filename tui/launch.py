@@ -30,8 +30,8 @@ def browse(
     # Collecting garbage among the modules' objects would slow the start, and later stall a key now and then.
     gc.disable()
     from rolltape.tui.app import Browser
-    from rolltape.tui.session import Session
-    from rolltape.tui.vocabulary import named_vocabulary
+    from rolltape.tui.model.session import Session
+    from rolltape.tui.model.vocabulary import named_vocabulary
 
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)

@@ -9,7 +9,7 @@ from rich.cells import get_character_cell_size
 
 from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.text import printable
-from rolltape.tui.vocabulary import Vocabulary
+from rolltape.tui.model.vocabulary import Vocabulary
 
 _GLYPHS = str.maketrans({"\n": "↵", "\t": "⇥", "\u2028": "↵", "\u2029": "↵"})
 _JOINER, _EMOJI_STYLE = 0x200D, 0xFE0F

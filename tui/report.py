@@ -5,15 +5,15 @@ from string import Template
 
 import pyarrow.compute as pc
 
-from rolltape.analysis.comparison import Comparison
+from rolltape.analysis.compare import Comparison
 from rolltape.analysis.summary import Summary
 from rolltape.diagnosis.result import Diagnosis
 from rolltape.tui import digest
 from rolltape.tui.html import Html, excerpt, figure_of, spans, stylesheet, table, tag
-from rolltape.tui.inspector import legend
-from rolltape.tui.queries import SETTINGS, fetch
-from rolltape.tui.scene import Scene
-from rolltape.tui.session import Session
+from rolltape.tui.model.queries import SETTINGS, fetch
+from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.session import Session
+from rolltape.tui.widgets.inspector import legend
 
 
 def render_report(session: Session, rollouts: int) -> str:

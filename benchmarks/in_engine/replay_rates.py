@@ -5,11 +5,12 @@ import sys
 import time
 from pathlib import Path
 
-from rolltape.replayer.job import Job, Reporter
-from rolltape.replayer.vllm_backend.decoding import Decoder
-from rolltape.replayer.vllm_backend.engine import start_engine
-from rolltape.replayer.vllm_backend.scoring import Scorer
-from rolltape.replayer.vllm_backend.timeline import Timeline
+from rolltape.replayer.backends.vllm.decoding import Decoder
+from rolltape.replayer.backends.vllm.engine import start_engine
+from rolltape.replayer.backends.vllm.scoring import Scorer
+from rolltape.replayer.backends.vllm.timeline import Timeline
+from rolltape.replayer.job import Job
+from rolltape.replayer.reports import Reporter
 from rolltape.traces.reader import Trace
 
 RUNS = 2
@@ -47,7 +48,7 @@ if __name__ == "__main__":
     workloads = {path.name: list(Trace(path).rollouts()) for path in sorted((folder / "workloads").iterdir())}
     settings = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True}
     source = str(folder / "workloads" / min(workloads))
-    job = Job("vllm_backend", source, [], str(folder / mode), model, mode, settings=settings)
+    job = Job("vllm", source, [], str(folder / mode), model, mode, settings=settings)
     timeline, reporter = Timeline(job), Reporter(folder / "report")
     engine = start_engine(job, timeline, reporter)
     theirs = timed(engine, workloads, lambda rollouts: alternative(engine, rollouts, mode))

@@ -9,8 +9,8 @@ from contextlib import nullcontext
 from vllm import SamplingParams
 
 import rolltape
-from rolltape.recorder import tape
 from rolltape.recorder.hooks import around
+from rolltape.recorder.writing import queue as tape
 
 SECONDS, WARM_UP_PAIRS, ROLLOUTS, STEPS = 360, 10, 16, 16
 
@@ -61,6 +61,6 @@ def _writing_only_in_recorded_runs():
         with lock:
             save(*arguments)
 
-    around(tape.Tape, "_save", in_turn)
+    around(tape.WriteQueue, "_save", in_turn)
     tape.FLUSH_SECONDS *= 2
     return lock

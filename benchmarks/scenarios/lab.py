@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from benchmarks.scenarios.prompts import prompts
-from rolltape.replayer.reference.model import load_model
-from rolltape.replayer.reference.processing import process
-from rolltape.replayer.reference.settings import ModelSettings
+from rolltape.replayer.backends.logits import process
+from rolltape.replayer.backends.reference import ModelSettings
+from rolltape.replayer.backends.reference.model import load_model
 from rolltape.traces.rollout import Rollout
 
 ROLLOUTS, TOKENS, TOP_K = 12, 56, 5

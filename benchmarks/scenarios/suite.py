@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.diagnosis.diagnose import diagnose
 from rolltape.diagnosis.result import Diagnosis
+from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.environments import prepare
-from rolltape.replayer.reference.client import Reference
 from rolltape.traces.errors import RolltapeError
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

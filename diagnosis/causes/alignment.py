@@ -8,7 +8,7 @@ from rolltape.diagnosis.partings import partings
 from rolltape.diagnosis.repeats import occurrences
 from rolltape.diagnosis.result import Side
 from rolltape.traces.columns import Array
-from rolltape.traces.schema import PARTIAL
+from rolltape.traces.format.schema import PARTIAL
 
 _LEAST_SHIFTED = 10
 # What shifting must leave of the mismatch, at most: to prove a shift, and then to count another rollout in.

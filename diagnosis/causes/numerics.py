@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rolltape.analysis.floor import dtype_scale
-from rolltape.analysis.precision import arithmetic
+from rolltape.analysis.noise.model import dtype_scale
+from rolltape.analysis.noise.precision import arithmetic
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Finding
 from rolltape.diagnosis.result import Side

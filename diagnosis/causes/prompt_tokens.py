@@ -8,7 +8,7 @@ from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Context, Finding, Hypothesis, ids_finding
 from rolltape.diagnosis.partings import are_retokenised, partings
 from rolltape.diagnosis.result import Side
-from rolltape.replayer.reference.tree import common_prefix
+from rolltape.replayer.backends.reference.batching import common_prefix
 from rolltape.traces.columns import Array
 
 _PASS_IDS = "Pass token ids between the trainer and the engine (prompt_token_ids, return_token_ids), never text."

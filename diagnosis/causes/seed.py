@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rolltape.analysis.floor import noise_floor
-from rolltape.analysis.precision import arithmetic
+from rolltape.analysis.noise.model import noise_floor
+from rolltape.analysis.noise.precision import arithmetic
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Finding, ids_finding
 from rolltape.diagnosis.partings import are_retokenised, partings

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolltape.analysis.cache import cache_root
 from rolltape.replayer.environments.build import build, check_built, resolve
 from rolltape.replayer.environments.spec import Package, parse
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.locks import locked
+from rolltape.traces.storage.cache import cache_root
+from rolltape.traces.storage.locks import locked
 
 # Nearly all of it is torch with its CUDA libraries, so releases differ little.
 FOOTPRINT = "about 3 to 5 GB to download, 6 to 9 GB on disk"

@@ -11,13 +11,13 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from rolltape.analysis.cache import cache_root
 from rolltape.recorder.plugin import NEEDED, lacking
 from rolltape.replayer.environments import installer
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.storage.cache import cache_root
 
 _ENTRY_POINTS = "[vllm.general_plugins]\nrolltape = rolltape.recorder.plugin:register\n"
-_START_UP = "recorder/start_up.py"
+_START_UP = "recorder/launch/sitecustomize.py"
 _PROBE = """
 import json, sys
 if sys.version_info < (3, 11):

@@ -21,7 +21,7 @@ def run(
     Example: rolltape demo --recorded
     """
     from rolltape.analysis import wording
-    from rolltape.analysis.comparison import compare
+    from rolltape.analysis.compare import compare
     from rolltape.demo import job, migration
     from rolltape.diagnosis import wording as diagnosis_wording
     from rolltape.diagnosis.diagnose import diagnose

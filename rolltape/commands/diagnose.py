@@ -36,7 +36,7 @@ def run(
 
     Example: rolltape diagnose baseline candidate
     """
-    from rolltape.analysis.comparison import compare
+    from rolltape.analysis.compare import compare
     from rolltape.diagnosis.diagnose import diagnose
     from rolltape.diagnosis.wording import describe
 

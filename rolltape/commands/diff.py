@@ -44,7 +44,7 @@ def run(
 
     Example: rolltape diff baseline candidate --limit 'k3_kl<=0.001'
     """
-    from rolltape.analysis.comparison import compare
+    from rolltape.analysis.compare import compare
     from rolltape.analysis.gate import failures, parse_limit
     from rolltape.analysis.wording import describe
 

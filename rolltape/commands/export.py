@@ -17,7 +17,7 @@ def run(trace: TracePath, output: OutputFile, force: Force = False, salvage: Sal
     Example: rolltape export baseline -o baseline.jsonl.zst
     """
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a spinning thread for each core
-    from rolltape.traces.exporters import export
+    from rolltape.traces.export import export
 
     with reading(trace, salvage) as opened, progress_bar("exporting") as progress:
         export(opened, output, force=force, progress=progress)

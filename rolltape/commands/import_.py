@@ -41,7 +41,7 @@ def run(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a spinning thread for each core
     from rolltape.replayer.options import parse_settings
     from rolltape.traces.importers.dumps import import_dumps
-    from rolltape.traces.trainer import TRAINER
+    from rolltape.traces.storage.layout import TRAINER
 
     supplied = parse_settings(sampling or []) | ({} if temperature is None else {"temperature": temperature})
     engines: dict[str, Any] = {"dtype": dtype, "trainer_dtype": trainer_dtype, "logprobs_mode": logprobs_mode}

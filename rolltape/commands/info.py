@@ -2,8 +2,8 @@ from collections import Counter
 from typing import Any
 
 from rolltape.commands.common import Json, Salvage, TracePath, reading, show, show_json
+from rolltape.traces.storage.layout import TRAINER
 from rolltape.traces.text import printable
-from rolltape.traces.trainer import TRAINER
 
 
 def run(trace: TracePath, json: Json = False, salvage: Salvage = False) -> None:
@@ -11,7 +11,7 @@ def run(trace: TracePath, json: Json = False, salvage: Salvage = False) -> None:
 
     Example: rolltape info baseline
     """
-    from rolltape.traces.summary import summarize
+    from rolltape.traces.info import summarize
 
     with reading(trace, salvage) as opened:
         summary = summarize(opened)

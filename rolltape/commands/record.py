@@ -18,12 +18,12 @@ def run(
 
     Example: rolltape record -o baseline -- python train.py
     """
-    from rolltape.recorder.launch import NothingRecordedError, record_command
-    from rolltape.recorder.settings import Settings, parse_size
-    from rolltape.replayer.recording_environment import recording_variables
-    from rolltape.traces.output import check_output
+    from rolltape.recorder.launch.command import NothingRecordedError, record_command
+    from rolltape.recorder.options import RecordOptions, parse_size
+    from rolltape.replayer.environments import recording_variables
+    from rolltape.traces.storage.output import check_output
 
-    settings = Settings(output, top_k, rate, parse_size(max_size))
+    settings = RecordOptions(output, top_k, rate, parse_size(max_size))
     check_output(output, force)
     try:
         code = record_command(command, recording_variables(engine, command[0], say), settings, force)

@@ -35,10 +35,10 @@ def run(
 
     Example: rolltape report baseline candidate -o report.html
     """
-    from rolltape.traces.output import new_file
+    from rolltape.traces.storage.output import new_file
+    from rolltape.tui.model.session import Session
+    from rolltape.tui.model.vocabulary import named_vocabulary
     from rolltape.tui.report import quotes_text, render_report
-    from rolltape.tui.session import Session
-    from rolltape.tui.vocabulary import named_vocabulary
 
     if tokenizer and Path(tokenizer).resolve() == output.resolve():
         raise RolltapeError(f"{output} is the tokenizer to read. Choose another path.")

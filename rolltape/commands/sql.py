@@ -33,9 +33,9 @@ def run(
 
     Example: rolltape sql baseline candidate -q 'FROM rollouts ORDER BY severity DESC LIMIT 5'
     """
-    from rolltape.analysis import views
-    from rolltape.analysis.comparison import compare_or_list
-    from rolltape.analysis.results import json_lines, table_lines
+    from rolltape.analysis.compare import compare_or_list
+    from rolltape.analysis.sql import views
+    from rolltape.analysis.sql.printing import json_lines, table_lines
 
     with (
         reading(baseline, salvage) as one,

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rolltape.analysis.cache import cache_root
 from rolltape.demo import job
-from rolltape.recorder.launch import record_command
-from rolltape.recorder.settings import Settings
+from rolltape.recorder.launch.command import record_command
+from rolltape.recorder.options import RecordOptions
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import download_notice, prepare
 from rolltape.replayer.gpus import find_gpus
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.output import check_output, new_trace
+from rolltape.traces.storage.cache import cache_root
+from rolltape.traces.storage.output import check_output, new_trace
 
 TRACES = ("baseline", "candidate", "fixed")
 FIX = {"logprobs_mode": "processed_logprobs"}
@@ -79,7 +79,7 @@ def _record(variables: dict[str, str], trace: Path, force: bool) -> None:
     command = ["python", "-P", "-m", job.__name__]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
-            if code := record_command(command, variables, Settings(trace, top_k=5), force, log):
+            if code := record_command(command, variables, RecordOptions(trace, top_k=5), force, log):
                 raise RolltapeError(f"the recorded job failed with exit code {code}.")
         except RolltapeError as error:
             log.seek(0)

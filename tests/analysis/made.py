@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from tests.support import make_rollout, write_trace
 
 BFLOAT16_NOISE = 0.06

@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.manifest import update_manifest
+from rolltape.traces.storage.manifest import update_manifest
 from tests.analysis.made import codes, compared, cut, first_divergences, healthy
 from tests.support import make_rollout
 

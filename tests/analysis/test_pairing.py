@@ -10,18 +10,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.pairs import write_pair
-from rolltape.analysis import cache, pairing
-from rolltape.analysis.comparison import compare
+from rolltape.analysis import cache
+from rolltape.analysis.compare import compare
 from rolltape.analysis.listing import list_trace
+from rolltape.analysis.pairing import join as pairing
 from rolltape.traces import writer
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError
+from rolltape.traces.format.schema import ROLLOUTS
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import to_batch
-from rolltape.traces.schema import ROLLOUTS
 from tests.analysis.made import compared, healthy
 from tests.support import assert_same_rollouts, make_rollout, write_trace
+from tests.support.pairs import write_pair
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import pytest
 
 from rolltape.analysis.listing import list_trace
-from rolltape.analysis.views import stream
+from rolltape.analysis.sql.views import stream
+from rolltape.replayer.driver.selection import select
 from rolltape.replayer.options import Options
-from rolltape.replayer.selection import select
 from rolltape.traces.errors import RolltapeError
 from tests.support import make_rollout, write_trace
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from tests.analysis.made import codes, compared, first_divergences, healthy, logprobs_of
 from tests.support import write_trace
 

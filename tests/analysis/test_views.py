@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rolltape.analysis.listing import list_trace
-from rolltape.analysis.views import stream
+from rolltape.analysis.sql.views import stream
 from rolltape.traces.errors import RolltapeError
 from tests.analysis.made import compared, healthy
 

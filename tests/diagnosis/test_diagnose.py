@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.pairs import write_pair
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.diagnosis import causes, sample
 from rolltape.diagnosis.check import all_checks
 from rolltape.diagnosis.diagnose import diagnose
@@ -19,6 +18,7 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 from tests.diagnosis.toy import TOYS, Toy, compared
 from tests.support import cli, cli_json, make_rollout, write_trace
+from tests.support.pairs import write_pair
 
 RAW = [{"dtype": "float32", "logprobs_mode": mode} for mode in ("processed_logprobs", "raw_logprobs")]
 
@@ -53,7 +53,7 @@ def test_escape_sequences_in_a_trace_stay_text(tmp_path):
 
 
 def test_a_large_pair_costs_a_few_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.pairs.BATCH_TOKENS", 2000)
+    monkeypatch.setattr("tests.support.pairs.BATCH_TOKENS", 2000)
     comparison = compare(*write_pair(tmp_path, 200_000, mean_length=30, fault="temperature"))
     read, chunks = Trace.read_together, []
     monkeypatch.setattr(Trace, "read_together", lambda *arguments: chunks.extend(arguments[1]) or read(*arguments))

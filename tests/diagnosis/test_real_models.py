@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks.scenarios.suite import MODELS, outcomes, plant
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.diagnosis.diagnose import diagnose
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import prepare

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rolltape.analysis.comparison import compare
+from rolltape.analysis.compare import compare
 from rolltape.diagnosis.diagnose import diagnose
 from rolltape.traces.rollout import Rollout
 from tests.support import write_trace

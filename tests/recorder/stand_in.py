@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rolltape.recorder.backlog import Flight
-from rolltape.recorder.settings import Settings
-from rolltape.recorder.tape import Tape
-from rolltape.traces.journal import End
+from rolltape.recorder.options import RecordOptions
+from rolltape.recorder.writing.queue import WriteQueue
+from rolltape.recorder.writing.writer import OpenRollout
+from rolltape.traces.format.journal import End
 from rolltape.traces.reader import Trace
 
 
@@ -22,7 +22,7 @@ def token_of(key, position):
 
 
 def start(key, top_k=0):
-    return Flight(key, key, str(key), None, 0.0, "{}", None, top_k, np.full(3, key, np.int32).tobytes())
+    return OpenRollout(key, key, str(key), None, 0.0, "{}", None, top_k, np.full(3, key, np.int32).tobytes())
 
 
 def step_of(keys, version, token_ids, logprobs):
@@ -72,4 +72,4 @@ def assert_true_to_the_feed(trace):
 
 
 def open_tape(path, **settings):
-    return Tape(Settings(Path(path), **settings))
+    return WriteQueue(RecordOptions(Path(path), **settings))

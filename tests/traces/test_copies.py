@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rolltape.traces import manifest, schema
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError
-from rolltape.traces.frames import ArrowFile, FrameFile
-from rolltape.traces.journal import Steps
+from rolltape.traces.format import schema
+from rolltape.traces.format.frames import ArrowFile, FrameFile
+from rolltape.traces.format.journal import Steps
 from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.rollout import to_batch
+from rolltape.traces.storage import manifest
 from rolltape.traces.writer import TraceWriter
 from tests.support import make_rollout, write_trace
 

@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolltape.traces import schema
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.frames import ArrowFile, FrameFile
+from rolltape.traces.format import schema
+from rolltape.traces.format.frames import ArrowFile, FrameFile
+from rolltape.traces.format.journal import Steps
 from rolltape.traces.identity import weights_digest
-from rolltape.traces.journal import Steps
-from rolltape.traces.manifest import create_trace
-from rolltape.traces.output import new_trace
+from rolltape.traces.info import summarize
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch, to_batch
-from rolltape.traces.summary import summarize
+from rolltape.traces.storage.manifest import create_trace
+from rolltape.traces.storage.output import new_trace
 from rolltape.traces.writer import TraceWriter
 from tests.support import assert_same_rollouts, cli, cli_json, make_rollout, write_trace
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from rolltape.traces.engine import Engine
-from rolltape.traces.manifest import update_manifest
 from rolltape.traces.reader import Trace
+from rolltape.traces.storage.manifest import update_manifest
 from rolltape.traces.writer import TraceWriter
 from tests.support import cli, cli_json, make_rollout, write_trace
 

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from rolltape import import_dumps
-from rolltape.traces.manifest import update_manifest
+from rolltape.traces.info import summarize
 from rolltape.traces.reader import Trace
 from rolltape.traces.secrets import scrub, scrub_name
-from rolltape.traces.summary import summarize
+from rolltape.traces.storage.manifest import update_manifest
 from tests.support import write_trace
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from rolltape.traces.background import Background
 from rolltape.traces.engine import LIKELIEST_CUT_OFF, Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.format import Format, Imported, ImportedBatch
@@ -15,7 +14,8 @@ from rolltape.traces.importers.record import Record
 from rolltape.traces.importers.sink import Sink
 from rolltape.traces.rollout import sampling_of, sampling_text
 from rolltape.traces.secrets import scrub_name
-from rolltape.traces.trainer import TRAINER
+from rolltape.traces.storage.background import Background
+from rolltape.traces.storage.layout import TRAINER
 
 _LABELS = ("id", "request_id", "group", "cache_salt", "unreplayable", "finish_reason")
 

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rolltape.traces.background import Background
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.destination import Destination
+from rolltape.traces.importers.fields import SAMPLING_NAMES, read_engine, read_sampling
 from rolltape.traces.importers.files import find_files
 from rolltape.traces.importers.reading import Reading
 from rolltape.traces.importers.recognition import all_formats
 from rolltape.traces.importers.record import Record
-from rolltape.traces.importers.settings import SAMPLING_NAMES, read_engine, read_sampling
-from rolltape.traces.output import new_trace
 from rolltape.traces.reader import Trace
-from rolltape.traces.trainer import TRAINER
+from rolltape.traces.storage.background import Background
+from rolltape.traces.storage.layout import TRAINER
+from rolltape.traces.storage.output import new_trace
 
 _LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 

@@ -10,8 +10,7 @@ from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
 from rolltape.traces.importers.format import Dropped, Imported
 from rolltape.traces.importers.record import Record
-from rolltape.traces.rollout import Rollout
-from rolltape.traces.turns import turns
+from rolltape.traces.rollout import Rollout, turns
 
 # Every turn repeats the earlier ones in its prompt, so a short line could otherwise ask for any amount of disk.
 MAX_REPEATED_TOKENS = 2**27

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.manifest import is_trace
+from rolltape.traces.storage.manifest import is_trace
 
 _DUMP_NAME = re.compile(r"[^.].*\.((jsonl|ndjson)(\.gz|\.zst)?|parquet|pt)", re.I)
 

@@ -17,11 +17,10 @@ from msgspec.structs import astuple
 
 from rolltape.traces.columns import Array, lengths_of, list_column
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.format.schema import ROLLOUTS
+from rolltape.traces.importers.fields import likeliest_first, read_sampling
 from rolltape.traces.importers.record import HTTP_MINUS_INFINITY, INT32_MAX, Record, packed
-from rolltape.traces.importers.settings import read_sampling
-from rolltape.traces.importers.top import likeliest_first
 from rolltape.traces.rollout import inconsistency, sampling_text
-from rolltape.traces.schema import ROLLOUTS
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=INT32_MAX)]
 _Columns = dict[str, Sequence[Any]]  # by field, each line's value

@@ -7,10 +7,10 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.destination import Destination
 from rolltape.traces.importers.files import File
 from rolltape.traces.importers.format import Dropped, Format, Found, Remark
+from rolltape.traces.importers.formats.http_log import BatchOutput
 from rolltape.traces.importers.jsonl import CutOffError, Lines
 from rolltape.traces.importers.recognition import NoRolloutsError, contents, recognise
 from rolltape.traces.importers.record import Record
-from rolltape.traces.importers.run_batch import BatchOutput
 
 
 class Reading:

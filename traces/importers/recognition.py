@@ -6,17 +6,16 @@ from typing import Any, BinaryIO
 
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.format import Format
-from rolltape.traces.importers.http_log import HttpLog
+from rolltape.traces.importers.formats.http_log import BatchInput, BatchOutput, HttpLog
+from rolltape.traces.importers.formats.nemo_gym import NemoGym
+from rolltape.traces.importers.formats.nemo_rl import NemoRL
+from rolltape.traces.importers.formats.pipelinerl import PipelineRL
+from rolltape.traces.importers.formats.plain import Plain
+from rolltape.traces.importers.formats.prime_rl import PrimeRL
+from rolltape.traces.importers.formats.slime import Slime, slime_records
 from rolltape.traces.importers.jsonl import Lines, json_stretches
-from rolltape.traces.importers.nemo_gym import NemoGym
-from rolltape.traces.importers.nemo_rl import NemoRL
 from rolltape.traces.importers.parquet import parquet_records
-from rolltape.traces.importers.pipelinerl import PipelineRL
-from rolltape.traces.importers.plain import Plain
-from rolltape.traces.importers.prime_rl import PrimeRL
 from rolltape.traces.importers.record import Record
-from rolltape.traces.importers.run_batch import BatchInput, BatchOutput
-from rolltape.traces.importers.slime import Slime, slime_records
 
 _RECORD_INSTEAD = "Record the job instead: rolltape record -o TRACE -- COMMAND"
 # By the fields of verl's rollout_data_dir, TRL's completions, NeMo-RL's validation dumps and chat logs.

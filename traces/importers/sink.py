@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rolltape.traces.background import Background
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.format import TraceNotes, WriterNotes
-from rolltape.traces.manifest import update_manifest
 from rolltape.traces.rollout import Rollout, to_batch
+from rolltape.traces.storage.background import Background
+from rolltape.traces.storage.manifest import update_manifest
 from rolltape.traces.writer import BATCH_ROLLOUTS, BATCH_TOKENS, TraceWriter
 
 MAX_WRITERS = 4096

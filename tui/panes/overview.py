@@ -5,20 +5,20 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rolltape.analysis.findings import counted
 from rolltape.analysis.summary import Summary
 from rolltape.diagnosis.result import Cause, Diagnosis
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.text import counted
 from rolltape.tui import digest
 from rolltape.tui.census import census
-from rolltape.tui.charts import GAP, grid
-from rolltape.tui.lane import Job, Lane
-from rolltape.tui.page import Line, Page, Span, beside, fit, paragraph, plain, rule
+from rolltape.tui.model.plots import Bars, Curves, Plot
+from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job, Lane
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.plots import Bars, Curves, Plot
-from rolltape.tui.scene import Scene
-from rolltape.tui.session import Session
-from rolltape.tui.sheet import glimpse
+from rolltape.tui.widgets.canvas import Line, Page, Span, beside, fit, paragraph, plain, rule
+from rolltape.tui.widgets.charts import GAP, grid
+from rolltape.tui.widgets.token_text import glimpse
 
 _METRICS_WIDTH = 50
 

@@ -8,9 +8,9 @@ from textual.containers import Vertical
 from textual.message import Message
 from textual.widget import Widget
 
-from rolltape.tui.lane import Job, Lane
-from rolltape.tui.scene import Scene
-from rolltape.tui.session import Session
+from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job, Lane
 
 Keys = list[tuple[str, str]]
 

@@ -12,16 +12,16 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Input
 
-from rolltape.analysis.findings import counted
 from rolltape.traces.errors import RolltapeError
-from rolltape.tui.lane import Job, Lane
-from rolltape.tui.page import Line, Page, Span, paragraph
+from rolltape.traces.text import counted
+from rolltape.tui.model.rollout_list import Selection, columns_of, listed
+from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job, Lane
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.scene import Scene
-from rolltape.tui.selection import Selection, columns_of, listed
-from rolltape.tui.session import Session
-from rolltape.tui.sheet import glimpse
-from rolltape.tui.table import Table
+from rolltape.tui.widgets.canvas import Line, Page, Span, paragraph
+from rolltape.tui.widgets.table import Table
+from rolltape.tui.widgets.token_text import glimpse
 
 # Shown first, while a long list is still being sorted.
 _FIRST_ROWS = 500

@@ -5,13 +5,13 @@ from typing import ClassVar
 import pyarrow as pa
 from textual.app import ComposeResult
 
-from rolltape.analysis.findings import counted
-from rolltape.tui.lane import Job
-from rolltape.tui.page import Line, Page, Span
+from rolltape.traces.text import counted
+from rolltape.tui.model.queries import SETTINGS, fetch
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job
 from rolltape.tui.panes.pane import Keys, Pane
-from rolltape.tui.queries import SETTINGS, fetch
-from rolltape.tui.session import Session
-from rolltape.tui.table import Table
+from rolltape.tui.widgets.canvas import Line, Page, Span
+from rolltape.tui.widgets.table import Table
 
 _ALONE = "SELECT name, baseline FROM settings ORDER BY contains(name, '.'), name"
 _EVENTS = """

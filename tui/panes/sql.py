@@ -8,14 +8,14 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import TextArea
 
-from rolltape.analysis.findings import counted
 from rolltape.traces.errors import RolltapeError
-from rolltape.tui.lane import Job
-from rolltape.tui.page import Line, Page, paragraph
+from rolltape.traces.text import counted
+from rolltape.tui.model.queries import fetch
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.queries import fetch
-from rolltape.tui.session import Session
-from rolltape.tui.table import Table
+from rolltape.tui.widgets.canvas import Line, Page, paragraph
+from rolltape.tui.widgets.table import Table
 
 MOST_ROWS = 100_000
 _COMPARED = """SELECT id, position, token_id, baseline_logprob, candidate_logprob, delta

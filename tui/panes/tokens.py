@@ -7,14 +7,14 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 
-from rolltape.traces.schema import PARTIAL
-from rolltape.tui.inspector import inspect, legend, minimap
-from rolltape.tui.lane import Job
-from rolltape.tui.page import Line, Page, Span, plain, spread
+from rolltape.traces.format.schema import PARTIAL
+from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import Job
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.scene import Scene
-from rolltape.tui.session import Session
-from rolltape.tui.token_text import TokenText
+from rolltape.tui.widgets.canvas import Line, Page, Span, plain, spread
+from rolltape.tui.widgets.inspector import inspect, legend, minimap
+from rolltape.tui.widgets.token_text import TokenText
 
 
 class TokensPane(Pane):

@@ -1,0 +1,16 @@
+"""Replays a job on the vLLM in this environment."""
+
+from rolltape.replayer.job import Job
+from rolltape.replayer.reports import Reporter
+
+
+def run(job: Job, reporter: Reporter) -> None:
+    # Imported here because workers import this package too, for the small parts that they run.
+    from rolltape.replayer.backends.vllm.decoding import Decoder
+    from rolltape.replayer.backends.vllm.engine import start_engine
+    from rolltape.replayer.backends.vllm.scoring import Scorer
+    from rolltape.replayer.backends.vllm.timeline import Timeline
+
+    timeline = Timeline(job)
+    engine = start_engine(job, timeline, reporter)
+    (Scorer if job.mode == "score" else Decoder)(job, timeline, engine, reporter).run()

@@ -1,0 +1,170 @@
+"""What a request to vLLM's HTTP API says about sampling. Only known fields are taken, so no header or key is."""
+
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+from rolltape.traces.columns import Array
+from rolltape.traces.importers.episode import HAS_IMAGES, all_unknown
+from rolltape.traces.importers.fields import SAMPLING_NAMES, read_sampling, read_top
+from rolltape.traces.importers.record import Record
+
+_GUIDES = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reasoning_text")
+# By the field that shows it, what a trace cannot hold. Some of the fields are SGLang's.
+_UNREPLAYABLE = {
+    **dict.fromkeys(["features", "content_parts", "image_data", "audio_data", "video_data"], HAS_IMAGES),
+    **dict.fromkeys(["prompt_embeds", "input_embeds"], "prompt embeddings"),
+    "use_beam_search": "beam search",
+    "logits_processors": "a custom logits processor",
+    "lora_path": "a LoRA adapter that the log does not identify",
+    "watermark": "a watermark",
+}
+
+
+def request_sampling(request: Record) -> dict[str, Any]:
+    """A parameter that was left out stays unknown: the server took it from the model's generation_config.json."""
+    given = {name: value for name, value in request.values.items() if name in SAMPLING_NAMES and value is not None}
+    if request.has("max_completion_tokens"):
+        given["max_tokens"] = request.integer("max_completion_tokens")
+    if grammar := _grammar(request):
+        given["structured_outputs"] = grammar
+    if extra := request.child("extra_args").values | request.child("vllm_xargs").values:
+        given["extra_args"] = extra
+    sampling = read_sampling(request.with_values(given))
+    if isinstance(sampling.get("stop"), str):
+        sampling["stop"] = [sampling["stop"]]
+    return sampling | ({"top_k": -1} if sampling.get("top_k") == 0 else {})
+
+
+def _grammar(request: Record) -> dict[str, Any]:
+    """As in vLLM, `response_format` adds to the options that the request gives otherwise."""
+    grammar = request.child("structured_outputs").values.copy()
+    grammar |= {name: request.values[f"guided_{name}"] for name in _GUIDES if request.has(f"guided_{name}")}
+    if request.has("structural_tag"):
+        grammar["structural_tag"] = request.text("structural_tag")
+
+    wanted = request.child("response_format")
+    if wanted.text("type") == "json_object":
+        grammar["json_object"] = True
+    elif wanted.text("type") == "json_schema":
+        grammar["json"] = wanted.child("json_schema").values.get("schema")
+    elif wanted.text("type") == "structural_tag":
+        grammar["structural_tag"] = json.dumps(wanted.free_form())
+    return {name: rule for name, rule in grammar.items() if rule is not None}
+
+
+def unreplayable(request: Record) -> str | None:
+    if has_media(request, "messages"):
+        return HAS_IMAGES
+    if request.typed("tool_choice", "text or an object", str, dict) not in (None, "none", "auto"):
+        return "a grammar from tool_choice"
+    return next((reason for name, reason in _UNREPLAYABLE.items() if request.values.get(name)), None)
+
+
+def has_media(request: Record, name: str) -> bool:
+    """Whether the messages under this name hold anything but text."""
+    messages = [] if isinstance(request.values.get(name), str) else request.children(name)
+    contents = [message.values.get("content") for message in messages]
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and part.get("type", "text") not in _TEXT_PARTS for part in parts)
+
+
+# The tokens and logprobs in one choice of a response from vLLM's HTTP API, for completions and for chat.
+
+
+_ID_PREFIX = "token_id:"
+ASK_FOR_IDS = (
+    'Text cannot be replayed, because it may tokenize differently. Send "return_token_ids": true with each request, '
+    "or run the server under `rolltape record`"
+)
+
+
+def read_choice(choice: Record, request: Record, echoed: int) -> dict[str, Any]:
+    """Rollout's per-token fields. With `echo`, completions put `echoed` prompt tokens before the generated ones."""
+    logprobs = choice.child("logprobs")
+    is_chat = "content" in logprobs.values
+    columns = _chat_columns(logprobs) if is_chat else _completion_columns(logprobs, echoed)
+    token_ids = _token_ids(choice, columns.items("tokens") if choice.has("logprobs") else None)
+    if not columns.items("token_logprobs") and len(token_ids):
+        values, unknown = all_unknown(len(token_ids))
+        return {"token_ids": token_ids, "logprobs": values, "unknown": unknown}
+    values, unknown = columns.floats("token_logprobs", len(token_ids))
+    found = {"token_ids": token_ids, "logprobs": values, "unknown": unknown}
+    listed = columns.items("top_logprobs")
+    # With `logprob_token_ids`, the lists hold the tokens that were asked for, however unlikely.
+    if len(listed) != len(token_ids) or not any(listed) or request.values.get("logprob_token_ids"):
+        return found
+    try:
+        tops = list(map(_chat_top, listed, token_ids.tolist())) if is_chat else _completion_tops(listed, request)
+    except _UnknownIdError:
+        return found
+    except (TypeError, KeyError, AttributeError, OverflowError):
+        logprobs.fail("top_logprobs", "must give a token and a logprob for each entry")
+    return found | read_top(logprobs, "top_logprobs", tops)
+
+
+def _chat_columns(logprobs: Record) -> Record:
+    """Chat's list of tokens, as the columns that completions have."""
+    content = logprobs.items("content")
+    if not {dict}.issuperset(map(type, content)):
+        logprobs.fail("content", "must be a list of objects")
+    names = {"token_logprobs": "logprob", "top_logprobs": "top_logprobs"}
+    columns = {column: [token.get(name) for token in content] for column, name in names.items()}
+    columns["tokens"] = list(map(_token_of, content))
+    return Record(columns, logprobs.place, f"{logprobs.prefix}content as ")
+
+
+def _completion_columns(logprobs: Record, echoed: int) -> Record:
+    columns = {name: logprobs.items(name)[echoed:] for name in ("tokens", "token_logprobs", "top_logprobs")}
+    return Record(columns, logprobs.place, logprobs.prefix)
+
+
+def _token_ids(choice: Record, tokens: list[Any] | None) -> Array:
+    if not choice.has("token_ids") and tokens is not None:
+        with suppress(_UnknownIdError, AttributeError):
+            choice = choice.holding("token_ids", list(map(_token_id, tokens)))
+    if not choice.has("token_ids"):
+        choice.fail("token_ids", f"is missing. {ASK_FOR_IDS}")
+    return choice.integers("token_ids")
+
+
+class _UnknownIdError(Exception):
+    """A token's id is unknown, as when it is given as text."""
+
+
+def _token_of(entry: dict[str, Any]) -> Any:
+    """/inference/v1/generate gives a token's id where chat gives its text."""
+    return entry.get("token") if entry.get("token_id") is None else entry["token_id"]
+
+
+def _token_id(token: Any) -> Any:
+    if isinstance(token, int | float):
+        return token
+    digits = token.removeprefix(_ID_PREFIX)
+    if digits == token or not digits.isdecimal() or len(digits) > 10:
+        raise _UnknownIdError
+    return int(digits)
+
+
+def _completion_tops(listed: list[Any], request: Record) -> list[Any]:
+    """vLLM adds the sampled token to the top k, wherever it ranks."""
+    width = request.integer("logprobs", low=-1) if request.values.get("logprobs") is not True else None
+    tops = [[(_token_id(token), value) for token, value in (top or {}).items()] for top in listed]
+    if width is None or width < 0:
+        return tops
+    return [top if len(top) <= width else sorted(top, key=lambda pair: -pair[1])[:width] for top in tops]
+
+
+def _chat_top(listed: Any, sampled: int) -> list[tuple[int, float]]:
+    """vLLM lists the sampled token first and then cuts to k. If it is the least likely, it may not be in the top k."""
+    top = [(_token_id(_token_of(entry)), entry["logprob"]) for entry in listed or []]
+    if len(dict(top)) < len(top):
+        raise _UnknownIdError  # /inference/v1/generate in vLLM 0.18 gives every entry the sampled token's id
+    if top and type(rank := listed[0].get("rank")) is int:
+        return top if rank <= len(top) else top[1:]
+    if top and top[0][0] == sampled and all(value > top[0][1] for _, value in top[1:]):
+        unlisted = 1 - sum(math.exp(value) for _, value in top)
+        return top if math.exp(top[0][1]) >= unlisted else top[1:]
+    return top
