@@ -12,7 +12,7 @@ PYTHON_VARIABLE = "ROLLTAPE_PYTHON"
 LOADED_FILE = "loaded"
 FAILURE_FILE = "failure"
 # What rolltape imports inside an engine's environment beyond what engines bring, with the oldest version that serves.
-NEEDED = {"pyarrow": "17", "zstandard": "0.22"}
+NEEDED = {"msgspec": "0.18", "pyarrow": "17", "zstandard": "0.22"}
 
 _installed = False
 
