@@ -60,6 +60,10 @@ class Chunk:
     content: tuple[frames.Frame, pa.Schema] | pa.RecordBatch
 
     @property
+    def frame(self) -> frames.Frame | None:
+        return self.content[0] if isinstance(self.content, tuple) else None
+
+    @property
     def nbytes(self) -> int:
         """In memory."""
         return self.content[0].unpacked if isinstance(self.content, tuple) else int(self.content.nbytes)
@@ -117,6 +121,16 @@ class Trace:
         files = sorted((name, info.size, info.mtime_ns) for name, info in self._files.items())
         state = [self.manifest, self.salvage, files, self.rollout_count, self.token_count]
         return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
+
+    def chunk_numbers_in(self, earlier: "Trace | None") -> list[int | None]:
+        """For each chunk, its number in an earlier snapshot of this trace, or None if it is new since then.
+
+        A frame of a segment never changes, but its number does when another writer adds one. A journal is always new.
+        """
+        if earlier is None or earlier.manifest.get("id") != self.manifest.get("id"):
+            return [None] * len(self.chunks)
+        numbers = {(chunk.file, chunk.frame): number for number, chunk in enumerate(earlier.chunks) if chunk.frame}
+        return [chunk.frame and numbers.get((chunk.file, chunk.frame)) for chunk in self.chunks]
 
     def warnings(self) -> list[str]:
         """What a user must be told about this trace beside any result, and what to do about it. One line each."""

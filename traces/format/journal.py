@@ -39,6 +39,24 @@ DTYPES = {
 _REWARD = STARTS.get_field_index("reward")
 
 
+class Start(NamedTuple):
+    """A key, which numbers a writer's rollouts, and the columns of START_FIELDS but for the prompt."""
+
+    key: int
+    id: str | None
+    request_id: str | None = None
+    group: str | None = None
+    time: float | None = None
+    sampling: str | None = None
+    seed: int | None = None
+    lora: str | None = None
+    cache_salt: str | None = None
+    cached_tokens: int | None = None
+    unreplayable: str | None = None
+    reward: float | None = None
+    top_k: int | None = 0
+
+
 class End(NamedTuple):
     key: int
     length: int  # cuts off tokens that were sampled but never delivered
@@ -53,7 +71,7 @@ class End(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps:
-    starts: list[tuple[Any, ...]]  # as STARTS
+    starts: list[Any]
     prompts: list[bytes]  # int32, one for each start; a group's rollouts share one object
     ends: list[End]
     # [runs, 3]: the key, the weight version and the number of some consecutive tokens
