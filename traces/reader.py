@@ -130,7 +130,7 @@ class Trace:
         if earlier is None or earlier.manifest.get("id") != self.manifest.get("id"):
             return [None] * len(self.chunks)
         numbers = {(chunk.file, chunk.frame): number for number, chunk in enumerate(earlier.chunks) if chunk.frame}
-        return [chunk.frame and numbers.get((chunk.file, chunk.frame)) for chunk in self.chunks]
+        return [numbers.get((chunk.file, chunk.frame)) if chunk.frame else None for chunk in self.chunks]
 
     def warnings(self) -> list[str]:
         """What a user must be told about this trace beside any result, and what to do about it. One line each."""
