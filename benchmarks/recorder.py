@@ -18,7 +18,7 @@ from benchmarks.engine_runs import run_in_engine
 from rolltape.traces.export import export
 from rolltape.traces.format.journal import End
 from rolltape.traces.reader import Trace
-from tests.recorder.stand_in import open_tape, start, step_of
+from tests.recorder.stand_in import open_queue, start, step_of
 from tests.support import MODEL
 from tests.support.models import write_model
 
@@ -67,28 +67,28 @@ def kills(folder):
 
 def memory(folder, total=100_000_000, batch=256, length=512):
     began = time.monotonic()
-    tape, random = open_tape(folder / "long"), np.random.default_rng(0)
+    queue, random = open_queue(folder / "long"), np.random.default_rng(0)
     print(f"The writing process started in {time.monotonic() - began:.2f} s.\n")
-    processes = psutil.Process(), psutil.Process(tape.writer.pid)
+    processes = psutil.Process(), psutil.Process(queue.writer.pid)
     print("| tokens | feeding process, resident MiB | writing process |\n|---|---|---|")
     waves = total // (batch * length) + 1
     for wave in range(waves):
         keys = np.arange(wave * batch, (wave + 1) * batch)
         for key in keys.tolist():
-            tape.put(msgspec.structs.replace(start(key), prompt=np.arange(512, dtype=np.int32).tobytes()), 2048)
+            queue.put(msgspec.structs.replace(start(key), prompt=np.arange(512, dtype=np.int32).tobytes()), 2048)
         ids, logprobs = (
             random.integers(0, 50_000, (length, batch, 1), np.int32),
             -random.random((length, batch, 1), np.float32),
         )
         for step in range(length):
-            tape.put(step_of(keys.tolist(), 0, ids[step], logprobs[step]), 16 * batch)
+            queue.put(step_of(keys.tolist(), 0, ids[step], logprobs[step]), 16 * batch)
         for key in keys.tolist():
-            tape.put(End(key, length, "length", None))
+            queue.put(End(key, length, "length", None))
         time.sleep(0.05)
         if (wave + 1) % (waves // 5) == 0:
             resident = " | ".join(f"{process.memory_info().rss / 2**20:.0f}" for process in processes)
             print(f"| {(wave + 1) * batch * length:,} | {resident} |")
-    tape.close(None)
+    queue.close(None)
     assert Trace(folder / "long").token_count == waves * batch * length
 
 

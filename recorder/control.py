@@ -3,6 +3,7 @@
 With an asynchronous engine, await what these functions return.
 """
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ def start_recording(
 
     Pass an `engine` that has been recorded before to switch it to this trace.
     """
-    settings = RecordOptions(Path(trace), top_k, rate, parse_size(max_size))
+    options = RecordOptions(Path(trace), top_k, rate, parse_size(max_size))
     if engine is not None and not plugin.is_installed():
         raise RolltapeError("this engine started without rolltape's hooks. Call start_recording before creating it.")
-    create_trace(settings.trace)
-    os.environ.update(settings.environment())
+
+    create_trace(options.trace)
+    os.environ.update(options.environment())
     plugin.install()
-    return None if engine is None else _control(engine, "start", settings.environment())
+    return None if engine is None else _control(engine, "start", options.environment())
 
 
 def stop_recording(engine: Any) -> Any:
@@ -39,19 +41,18 @@ def label_weights(label: object, engine: Any = None) -> Any:
     """Names the weights that the engine's next step uses. Inside a worker extension, leave `engine` out."""
     if engine is not None:
         return _control(engine, "label", str(label))
-    from rolltape.recorder.worker.rpc import signals
+    from rolltape.recorder.worker.rpc import hints
 
-    signals.label = str(label)
+    hints.label = str(label)
     return None
 
 
 def _control(engine: Any, action: str, value: Any) -> Any:
-    import inspect
-
     from rolltape.recorder.vllm.recorder import CONTROL_METHOD
 
     if plugin.is_installed():
         return engine.collective_rpc(CONTROL_METHOD, args=(action, value))
+
     # Nothing is recording, and the same program must still run.
     return _nothing() if inspect.iscoroutinefunction(engine.collective_rpc) else None
 

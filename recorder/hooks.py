@@ -1,16 +1,10 @@
 """Wraps vLLM's methods in such a way that a fault of ours never reaches the engine."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-OnError = Callable[[Exception], None]
-REPORT = "Report this, with the release of vLLM."
-
-
-def warn(message: str) -> None:
-    print(f"rolltape: {message}", file=sys.stderr, flush=True)
+from rolltape.recorder.status import REPORT, warn
 
 
 def _report(error: Exception) -> None:
@@ -33,7 +27,7 @@ def observe(
     name: str,
     before: Callable[..., object] | None = None,
     after: Callable[..., object] | None = None,
-    on_error: OnError = _report,
+    on_error: Callable[[Exception], None] = _report,
 ) -> None:
     """Calls `before(*args, **kwargs)` and `after(result, *args, **kwargs)` around a method, and contains errors."""
     original = getattr(owner, name)
@@ -45,7 +39,9 @@ def observe(
                 before(*args, **kwargs)
             except Exception as error:
                 on_error(error)
+
         result = original(*args, **kwargs)
+
         if after:
             try:
                 after(result, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""What to record and where. Settings travel as environment variables, which every engine process inherits."""
+"""What to record and where. The options travel as environment variables, which every engine process inherits."""
 
 import os
 import re
@@ -30,10 +30,13 @@ class RecordOptions:
     def from_environment(cls, variables: Mapping[str, str] = os.environ) -> Self | None:
         if not variables.get("ROLLTAPE_RECORD"):
             return None
+
         try:
-            top_k, rate = int(variables.get("ROLLTAPE_TOP_K") or 0), float(variables.get("ROLLTAPE_RATE") or 1)
+            top_k = int(variables.get("ROLLTAPE_TOP_K") or 0)
+            rate = float(variables.get("ROLLTAPE_RATE") or 1)
         except ValueError as error:
             raise RolltapeError(f"ROLLTAPE_TOP_K takes a whole number and ROLLTAPE_RATE a fraction: {error}.") from None
+
         trace = Path(variables["ROLLTAPE_RECORD"]).expanduser().absolute()
         return cls(trace, top_k, rate, parse_size(variables.get("ROLLTAPE_MAX_SIZE")))
 
@@ -53,7 +56,10 @@ class RecordOptions:
 def parse_size(text: str | None) -> int | None:
     if not text:
         return None
+
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b?", text.strip().lower())
     if not match or float(match[1]) < 1e-6:
         raise RolltapeError(f"{text!r} is not a size. Write it like 500MB or 20GiB.")
-    return max(1, int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]))
+
+    number, unit, is_binary = match.groups()
+    return max(1, int(float(number) * (1024 if is_binary else 1000) ** _UNITS[unit]))

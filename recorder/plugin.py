@@ -3,18 +3,16 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
-# `rolltape record` sets these two: a folder through which it hears from the command, and its own Python.
-STATUS_VARIABLE = "ROLLTAPE_STATUS"
+# `rolltape record` names its own Python here.
 PYTHON_VARIABLE = "ROLLTAPE_PYTHON"
-LOADED_FILE = "loaded"
-FAILURE_FILE = "failure"
-# What rolltape imports inside an engine's environment beyond what engines bring, with the oldest version that serves.
+# What rolltape imports inside an environment that it is lent to, with the oldest version that serves.
 NEEDED = {"msgspec": "0.18", "pyarrow": "17", "zstandard": "0.22"}
 
 _installed = False
+_run_vllms_core: Callable[..., None]
 
 
 def register() -> None:
@@ -23,37 +21,51 @@ def register() -> None:
 
 
 def install() -> None:
-    """Hooks whichever engine generations this vLLM has. vLLM would only log a failure, so this says it plainly."""
+    """vLLM would only log a failure, so this says it plainly."""
+    from rolltape.recorder import status
+
     global _installed
     if _installed:
         return
     _installed = True
+
     try:
         if sys.version_info < (3, 11):  # noqa: UP036
             raise RuntimeError(f"{sys.executable} is Python {sys.version.split()[0]}. Run vLLM on 3.11 or later.")
         if os.environ.get(PYTHON_VARIABLE) and lacking(_installed_versions()):
             _borrow_packages()
-        from rolltape.recorder.options import RecordOptions
-        from rolltape.recorder.vllm import settings as arguments
-        from rolltape.recorder.vllm import v0, v1
-
-        RecordOptions.from_environment()
-        v0.install()
-        v1.install()
-        arguments.install()
-        _tell_launcher(LOADED_FILE, "")
+        _hook_vllm()
+        status.tell_launcher(status.LOADED_FILE)
     except Exception as error:
-        give_up(f"this engine is NOT being recorded: {error}")
+        status.give_up(f"this engine is NOT being recorded: {error}")
 
 
 def is_installed() -> bool:
     return _installed
 
 
-def give_up(message: str) -> None:
-    """`rolltape record` hears of it too, and stops a job that has not recorded anything yet."""
-    print(f"rolltape: {message}", file=sys.stderr, flush=True)
-    _tell_launcher(FAILURE_FILE, message)
+def _hook_vllm() -> None:
+    """Whichever engine generations this release has."""
+    from rolltape.recorder.options import RecordOptions
+    from rolltape.recorder.vllm import settings, v0, v1
+
+    RecordOptions.from_environment()  # a bad value is reported now, and not at the first request
+    v0.install()
+    v1.install()
+    settings.install()
+
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
+
+    if "load_general_plugins" not in EngineCore.__init__.__code__.co_names:
+        global _run_vllms_core
+        _run_vllms_core = EngineCoreProc.run_engine_core
+        EngineCoreProc.run_engine_core = staticmethod(run_engine_core)
+
+
+def run_engine_core(*args: object, **kwargs: object) -> None:
+    """0.8's engine core loads no plugins. A spawned one imports this function to run it, and so gets the hooks."""
+    install()
+    _run_vllms_core(*args, **kwargs)
 
 
 def lacking(versions: dict[str, str]) -> list[str]:
@@ -77,14 +89,8 @@ def _borrow_packages() -> None:
     """Behind a script, `record` cannot know which Python will run vLLM. So that Python asks for what it lacks."""
     command = [os.environ[PYTHON_VARIABLE], "-P", "-m", "rolltape.replayer.environments.overlay", sys.executable]
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+
     done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(done.stderr.strip())
     sys.path.insert(0, done.stdout.strip())
-
-
-def _tell_launcher(name: str, text: str) -> None:
-    if folder := os.environ.get(STATUS_VARIABLE):
-        # It may be on another machine.
-        with suppress(OSError), Path(folder, name).open("a") as file:
-            file.write(text + "\n")

@@ -72,7 +72,7 @@ def hook_cost(llm, clocks, folder, top_k):
     engine = DrivenEngine(llm, top_k)
     rolltape.start_recording(folder / f"top-{top_k}", llm, top_k=top_k)
     sum(map(len, paced(engine, WARM_UP_STEPS)))
-    writers = list(Path(f"/proc/{engine.core.rolltape_adapter.recording.tape.writer.pid}/task").iterdir())
+    writers = list(Path(f"/proc/{engine.core.rolltape_recorder.recording.queue.writer.pid}/task").iterdir())
     before = spent()
     tokens = sum(map(len, paced(engine, STEPS)))
     rolltape.stop_recording(llm)

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 
 import rolltape
 from rolltape.recorder.hooks import around
-from rolltape.recorder.writing import queue as tape
+from rolltape.recorder.writing import queue
 
 SECONDS, WARM_UP_PAIRS, ROLLOUTS, STEPS = 360, 10, 16, 16
 
@@ -19,7 +19,7 @@ def real_throughput(llm, folder):
     writing = _writing_only_in_recorded_runs()
     rolltape.start_recording(folder / "runs", llm)
     core = llm.llm_engine.engine_core.engine_core
-    scheduler, weights = core.scheduler, core.rolltape_adapter.recording.weights
+    scheduler, weights = core.scheduler, core.rolltape_recorder.recording.weights
     hooks = {name: hook for name, hook in vars(scheduler).items() if callable(getattr(type(scheduler), name, None))}
     prompts = [{"prompt_token_ids": [10 + number] * 8} for number in range(ROLLOUTS)]
     params = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True, logprobs=0)
@@ -61,6 +61,6 @@ def _writing_only_in_recorded_runs():
         with lock:
             save(*arguments)
 
-    around(tape.WriteQueue, "_save", in_turn)
-    tape.FLUSH_SECONDS *= 2
+    around(queue.WriteQueue, "_save", in_turn)
+    queue.FLUSH_SECONDS *= 2
     return lock

@@ -67,6 +67,7 @@ def _check_nodes(ray: "Any", trace: str) -> None:
         task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(): node
         for node in nodes
     }
+
     for reply in ray.wait(list(hosts), num_returns=len(hosts), timeout=_NODE_CHECK_SECONDS)[0] if hosts else ():
         try:
             problem = ray.get(reply)

@@ -1,0 +1,1 @@
+"""Hooks the scheduler of a vLLM engine, and turns what it does into rollouts, steps and events."""

@@ -7,7 +7,8 @@ gets. A note rides along with that abort as one more request id; a core that is 
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from rolltape.recorder.hooks import around, observe, warn
+from rolltape.recorder.hooks import around, observe
+from rolltape.recorder.status import warn
 
 _PREFIX = "rolltape-stop:"
 
@@ -19,6 +20,7 @@ def install() -> None:
     if not hasattr(OutputProcessor, "_update_stats_from_finished"):
         warn("on this vLLM, a rollout that a stop string ends is recorded as aborted. Try stop_token_ids.")
         return
+
     observe(OutputProcessor, "_update_stats_from_finished", before=_note)
     observe(OutputProcessor, "process_outputs", after=_send)
     if hasattr(balancer := getattr(core_client, "DPLBAsyncMPClient", None), "_abort_requests"):
@@ -46,6 +48,7 @@ def _send(processed: Any, processor: Any, *_: Any, **__: Any) -> None:
 async def _route(original: Callable[..., Awaitable[None]], balancer: Any, request_ids: list[str]) -> None:
     """The data-parallel balancer drops ids that it does not know, and may have forgotten which engine had these."""
     await original(balancer, request_ids)
+
     notes = [note for note in request_ids if note.startswith(_PREFIX)]
     for engine in balancer.core_engines if notes and not balancer.resources.engine_dead else ():
         await balancer._abort_requests(notes, engine)

@@ -5,11 +5,10 @@ import weakref
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from time import time
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from rolltape.recorder.hooks import around, observe
 from rolltape.recorder.options import RecordOptions
@@ -37,9 +36,11 @@ def install() -> None:
     # With VLLM_USE_V1=1 in the environment, vLLM puts V1's class under this name.
     if LLMEngine.__module__.startswith("vllm.v1."):
         return
+
     observe(LLMEngine, "_create_sequence_group_with_sampling", after=_created)
     observe(Sequence, "append_token_id", before=_appending)
     V0Recorder.hook_calls(LLMEngine)
+
     asynchronous = import_module("vllm.engine.async_llm_engine")
     for module in (asynchronous, import_module("vllm.engine.multiprocessing.client")):
         if hasattr(module, "build_guided_decoding_logits_processor_async"):
@@ -47,16 +48,16 @@ def install() -> None:
 
 
 def _created(group: Any, engine: Any, request_id: str, seq: Any, sampling_params: Any, *_: Any, **__: Any) -> None:
-    if adapter := V0Recorder.of(engine):
-        adapter.admit(group, sampling_params)
+    if recorder := V0Recorder.of(engine):
+        recorder.admit(group, sampling_params)
 
 
 def _appending(sequence: Any, token_id: int, logprobs: dict[int, Any], *_: Any, **__: Any) -> None:
-    if adapter := getattr(sequence, "rolltape_adapter", lambda: None)():
+    if recorder := getattr(sequence, "rolltape_recorder", lambda: None)():
         try:
-            adapter.append(sequence, token_id, logprobs)
+            recorder.append(sequence, token_id, logprobs)
         except Exception as error:
-            adapter.recording.fail(error)
+            recorder.recording.fail(error)
 
 
 async def _keeping_grammar(original: Callable[..., Any], sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,6 +81,12 @@ def _undo_processors(params: Any) -> None:
             params.logits_processors.append(processor)
 
 
+def _why_unreplayable(group: Any) -> str | None:
+    if getattr(group.first_seq.data, "prompt_embeds", None) is not None:
+        return "prompt embeddings"
+    return "multimodal input" if group.multi_modal_data else None
+
+
 def first_worker_of(engine: Any) -> Workers:
     """Not by RPC: while requests run, V0's other workers sit in a loop that answers none."""
     worker = engine.model_executor.driver_worker
@@ -90,16 +97,23 @@ def first_worker_of(engine: Any) -> Workers:
     return Workers(call, hold_whole_model=engine.vllm_config.parallel_config.world_size == 1)
 
 
+class _SampledToken(NamedTuple):
+    handle: int
+    token_ids: list[int]  # itself, then the top-k
+    logprobs: list[float]
+    rank: int
+
+
 class V0Recorder(Recorder):
     @staticmethod
-    def _config(engine: Any) -> Any:
+    def _config_of(engine: Any) -> Any:
         return engine.vllm_config
 
     def _tokenizer(self) -> Any:
         return self.engine.tokenizer and self.engine.get_tokenizer()
 
-    @classmethod
-    def _follow_first_rank(cls, engine: Any, settings: RecordOptions) -> None:
+    @staticmethod
+    def _guard_sampling(engine: Any, options: RecordOptions) -> None:
         """V0 computes logprobs in every step, asked or not, so its ranks already do the same."""
 
     def _shares_thread_with_program(self) -> bool:
@@ -112,8 +126,9 @@ class V0Recorder(Recorder):
     def _effects(self) -> list[str]:
         return []
 
-    def _hook(self) -> None:
-        self._rows: list[tuple[int, list[int], list[float], int]] = []
+    def _hook_scheduler(self) -> None:
+        self._sampled: list[_SampledToken] = []
+
         self.observe(self.engine, "reset_prefix_cache", after=self._cache_reset)
         self.observe(self.engine, "_process_model_outputs", after=self._flush)
         for scheduler in self.engine.scheduler:
@@ -125,53 +140,61 @@ class V0Recorder(Recorder):
     def admit(self, group: Any, asked: Any) -> None:
         """`asked` still has the grammar that the engine has turned into code."""
         try:
-            sequence, resolved = group.first_seq, copy.copy(group.sampling_params)
+            sequence = group.first_seq
+            resolved = copy.copy(group.sampling_params)
             resolved.guided_decoding = asked.guided_decoding
             _undo_processors(resolved)
-            reason = "multimodal input" if group.multi_modal_data else None
-            if getattr(sequence.data, "prompt_embeds", None) is not None:
-                reason = "prompt embeddings"
+
             prompt = sequence.prompt_token_ids
-            if flight := self.recording.admit(sequence.seq_id, group, time(), prompt, resolved, reason):
-                logprobs, flight.params = (flight.params or resolved).logprobs, copy.copy(group.sampling_params)
-                flight.params.logprobs = logprobs
+            rollout = self.recording.admit(sequence.seq_id, group, time(), prompt, resolved, _why_unreplayable(group))
+            if rollout:
+                # The worker needs the engine's own parameters, with their code, and our number of logprobs.
+                logprobs = (rollout.params or resolved).logprobs
+                rollout.params = copy.copy(group.sampling_params)
+                rollout.params.logprobs = logprobs
                 # Weakly, since a finished sequence can outlive its engine.
-                sequence.rolltape_adapter = weakref.ref(self)
+                sequence.rolltape_recorder = weakref.ref(self)
                 sequence.rolltape_asked = group.sampling_params.logprobs
+
             if group.lora_request:
                 self.recording.weights.adapter_requested(group.lora_request, reloads=False)
         except Exception as error:
-            self.recording.fail(error, unadmitted=group.first_seq.seq_id not in self.recording.flights)
+            self.recording.fail(error, unadmitted=group.first_seq.seq_id not in self.recording.open_rollouts)
 
     def append(self, sequence: Any, token_id: int, logprobs: dict[int, Any]) -> None:
         forced = logprobs.pop(FORCED_ENTRY, None)
-        sampled = logprobs[token_id]
-        if flight := self.recording.flights.get(sequence.seq_id):
-            self.recording.start(flight, sequence.data.get_num_cached_tokens())
+        if rollout := self.recording.open_rollouts.get(sequence.seq_id):
+            self.recording.start(rollout, sequence.data.get_num_cached_tokens())
+
             # The sampled token is listed even when it is outside the top-k.
-            outside = len(logprobs) > flight.params.logprobs
+            outside = len(logprobs) > rollout.params.logprobs
             top = sorted((entry.rank, token) for token, entry in logprobs.items() if token != token_id or not outside)
-            tokens = [token_id, *(token for _, token in top[: flight.top_k])]
+            tokens = [token_id, *(token for _, token in top[: rollout.top_k])]
             values = [logprobs[token].logprob for token in tokens]
             if forced:
                 tokens.append(forced.rank)
                 values.append(forced.logprob)
-            self._rows.append((sequence.seq_id, tokens, values, sampled.rank))
+            self._sampled.append(_SampledToken(sequence.seq_id, tokens, values, logprobs[token_id].rank))
+
+        # The client gets no more of them than it asked for.
         asked = sequence.rolltape_asked
         if asked is not None and len(logprobs) > asked:
             for token in [token for token, entry in logprobs.items() if token != token_id and entry.rank > asked]:
                 del logprobs[token]
 
     def _flush(self, *_: Any, **__: Any) -> None:
-        rows, self._rows = self._rows, []
-        if rows:
-            handles, tokens, values, ranks = zip(*rows, strict=True)
-            width = max(map(len, tokens))
-            token_ids = [row + [-1] * (width - len(row)) for row in tokens]
-            logprobs = [row + [-np.inf] * (width - len(row)) for row in values]
-            self.recording.step(handles, self.recording.weights.version, token_ids, logprobs, ranks)
-            if self.recording.active:
-                self.recording.weights.step_ended()
+        sampled, self._sampled = self._sampled, []
+        if not sampled:
+            return
+
+        handles, tokens, values, ranks = zip(*sampled, strict=True)
+        width = max(map(len, tokens))
+        token_ids = [row + [-1] * (width - len(row)) for row in tokens]
+        logprobs = [row + [-inf] * (width - len(row)) for row in values]
+
+        self.recording.step(handles, self.recording.weights.version, token_ids, logprobs, ranks)
+        if self.recording.active:
+            self.recording.weights.after_step()
 
     def _scheduling(self) -> None:
         self._flush()
@@ -181,11 +204,13 @@ class V0Recorder(Recorder):
         inputs, outputs, _ = result
         if inputs and self.recording.active:
             self._before_step(self._running)
+
         for metadata, scheduled in zip(inputs, outputs.scheduled_seq_groups, strict=True):
-            flight = self.recording.flights.get(scheduled.seq_group.first_seq.seq_id)
+            rollout = self.recording.open_rollouts.get(scheduled.seq_group.first_seq.seq_id)
             # Only the worker sees these parameters, so a client that asked for no logprobs gets none.
-            if flight and hasattr(metadata, "sampling_params"):
-                metadata.sampling_params = flight.params
+            if rollout and hasattr(metadata, "sampling_params"):
+                metadata.sampling_params = rollout.params
+
         for group in outputs.ignored_seq_groups:
             self._freed(None, group.first_seq)
 
@@ -194,14 +219,14 @@ class V0Recorder(Recorder):
             self._flush()
             reason = sequence.status.get_finished_reason(sequence.status)
             self.recording.end(sequence.seq_id, sequence.get_output_len(), reason)
-            self.recording.rest_if_idle()
+            self.recording.flush_if_idle()
         else:
             self.recording.preempted(sequence.seq_id, sequence.get_output_len())
 
     def _executing(self, method: Any, *_: Any, **__: Any) -> None:
         if method != "execute_model":
-            self.calling()
+            self.before_call()
 
     def _executed(self, _: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         if method != "execute_model":
-            self.called(method, args, kwargs)
+            self.after_call(method, args, kwargs)

@@ -54,6 +54,7 @@ def corner_digests(model: Any, through_float16: bool = False) -> dict[str, str]:
     for kind, layer, corner in _corners(model):
         # A model with two decoders has no one tensor of that name.
         corners[kind][layer] = None if layer in corners[kind] else corner
+
     digests = {}
     for kind, by_layer in corners.items():
         if layers := sorted(layer for layer, corner in by_layer.items() if corner is not None):
@@ -79,6 +80,7 @@ def shard_sums(model: Any, layout: str = "", through_float16: bool = False) -> S
             tensor, experts = stored(parameter), _EXPERTS.search(f"{path}.{name}")
             if tensor.is_meta:
                 continue
+
             if _is_quantized(module) and _QUANTIZED.search(name):
                 kind, total = f"quantized:{layout}", int(_as_bytes(tensor).sum(dtype=torch.uint8))
             elif experts and not _is_quantized(module):
@@ -185,6 +187,7 @@ def _corners(model: Any) -> Iterator[tuple[str, int, Any]]:
             continue
         kind, owner = part["kind"] or part["head"], modules.get(name.partition(".qkv_proj")[0])
         in_vllm = hasattr(module, "quant_method")
+
         # With peft, the engine may have held this layer with the adapter merged in.
         if part["adapted"] and not in_vllm:
             continue
@@ -193,6 +196,7 @@ def _corners(model: Any) -> Iterator[tuple[str, int, Any]]:
             continue
         if kind == "qkv_proj" and (not in_vllm or getattr(owner, "is_kv_shared_layer", False)):
             continue
+
         first_row = sum(module.output_partition_sizes[:2]) if kind == "qkv_proj" else 0
         corner = _leading(module, stored) if kind.endswith("norm") else _corner(module, first_row, stored)
         if corner is not None and not corner.is_meta:
@@ -211,11 +215,13 @@ def _corner(linear: Any, first_row: int, stored: Callable[[Any], Any]) -> Any:
     is_plain = type(getattr(linear, "quant_method", None)).__name__.startswith("Unquantized")
     if not (is_plain or type(linear) is torch.nn.Linear):
         return None
+
     weight = stored(linear.weight)
     if not weight.numel() and hasattr(linear, "input_size_per_partition"):
         # The CPU back end packs a weight away. Unit vectors bring its columns back exactly.
         units = torch.eye(_CORNER, linear.input_size_per_partition, dtype=linear.params_dtype)
         weight = linear.cpu_linear(units, linear.weight, None).T
+
     corner = weight[first_row : first_row + _CORNER, :_CORNER] if weight.ndim == 2 else None
     return corner if corner is not None and corner.shape == (_CORNER, _CORNER) else None
 

@@ -1,4 +1,4 @@
-"""Which kernels a worker runs, and the environment variables that choose them. `workers.py` sends this as code."""
+"""Which kernels a worker runs, and the environment variables that choose them."""
 
 import os
 import re
@@ -45,10 +45,12 @@ def kernels_of(runner: Any, model: Any) -> dict[str, str]:
 
     layers -= {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
     found = {"attention_backend": ", ".join(sorted(attention)), "layers": ", ".join(sorted(layers))}
+
     if sampler := getattr(runner, "sampler", None):
         top_p = getattr(getattr(sampler, "topk_topp_sampler", None), "forward", None)
         is_fused = getattr(sampler, "use_flashinfer", getattr(top_p, "__name__", None) == "forward_cuda")
         found["sampler"] = "FlashInfer" if is_fused else "native"
+
     if str(runner.vllm_config.model_config.dtype) == "torch.float32":
         in_triton = re.search("Triton|Flex|MoE", " ".join(attention | layers)) or runner.vllm_config.lora_config
         found["float32_matmul"] = "tf32" if _uses_tf32(bool(in_triton)) else "ieee"
@@ -58,6 +60,7 @@ def kernels_of(runner: Any, model: Any) -> dict[str, str]:
 def _kernel_names(method: Any) -> set[str]:
     if method is None:
         return set()
+
     names = {type(method).__name__}
     for attribute, value in vars(method).items():
         if attribute.endswith("backend") and isinstance(getattr(value, "name", None), str):
@@ -89,26 +92,33 @@ def keep_fused_sampler(worker: Any) -> None:
     fused_samplers = [name for name in _FUSED_SAMPLERS if hasattr(module, name)]
     if not fused_samplers or getattr(runner, "sampler", None) is None:
         return
+
     truncate = module.apply_top_k_top_p
-    step: dict[str, Any] = {}
+    unasked = False  # no client in this step wants logprobs
+    limits = None  # the top-k and top-p that the fused sampler was given
 
     def begin(scheduled: Any, *_: Any, **__: Any) -> None:
-        step["unasked"] = getattr(scheduled, "rolltape_unasked", False)
+        nonlocal unasked
+        unasked = getattr(scheduled, "rolltape_unasked", False)
 
     def fused(logits: Any, top_k: Any, top_p: Any, *_: Any, **__: Any) -> None:
-        step["limits"] = top_k, top_p
+        nonlocal limits
+        limits = top_k, top_p
 
     def sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not (step.get("unasked") and kwargs.get("return_logprobs")):
+        nonlocal limits
+        if not (unasked and kwargs.get("return_logprobs")):
             return original(*args, **kwargs)
-        step["limits"] = None
+
+        limits = None
         tokens, logits = original(*args, **kwargs | {"return_logprobs": False})
-        if not step["limits"]:
+        if not limits:
             return tokens, logits
+
         # The two kernels can disagree about a token at the very edge, and this one was inside.
         places = tokens.to(torch.int64)[:, None]
         sampled = logits.gather(1, places)
-        return tokens, truncate(logits, *step["limits"]).scatter_(1, places, sampled)
+        return tokens, truncate(logits, *limits).scatter_(1, places, sampled)
 
     observe(runner, "execute_model", before=begin)
     for name in fused_samplers:

@@ -1,6 +1,6 @@
 """Runs in a worker, which alone knows the weights, the device and the kernels.
 
-The worker may not have rolltape: `workers.py` sends this module as code, and gets plain data back.
+The worker may not have rolltape: `rpc.py` sends this module as code, and gets plain data back.
 """
 
 import sys
@@ -41,14 +41,15 @@ def probe(worker: Any, known: list[list[int]]) -> dict[str, Any]:
     """Never raises: one failed worker would leave the others' replies unread in vLLM's queues."""
     try:
         runner, model = model_runner(worker), loaded_model(worker)
-        facts = {
+        reply = {
             "fingerprint": fingerprint(model, runner.vllm_config),
             "loads": model.rolltape_loads,
             "label": _take_label(),
             "adapters": _adapters(runner),
             "head_dtype": _head_dtype(model, runner.vllm_config),
         }
-        return facts if [facts["fingerprint"], facts["loads"]] in known else facts | _description(runner, model)
+        is_known = [reply["fingerprint"], reply["loads"]] in known
+        return reply if is_known else reply | _description(runner, model)
     except Exception as error:
         return {"failure": repr(error)}
 
@@ -74,6 +75,7 @@ def fingerprint(model: Any, config: Any) -> int:
     # Expert load balancing moves experts about without any update.
     balanced = getattr(config.parallel_config, "enable_eplb", False)
     stored = stored_tensors()
+
     samples = defaultdict(list)
     for name, parameter in model.named_parameters():
         tensor = stored(parameter)
@@ -97,6 +99,7 @@ def _sample(tensor: Any) -> Any:
     shares = min(len(tensor), extent) if tensor.ndim > 2 else 1
     stride = extent // shares
     count = min(stride, _SAMPLED_WEIGHTS if shares == 1 else _SAMPLED_OF_EACH_EXPERT)
+
     offset = tensor.storage_offset() + (stride - count) // 2
     if shares == 1:
         return tensor.as_strided((count,), (1,), offset)
@@ -110,17 +113,24 @@ def _extent(tensor: Any) -> int:
 def _description(runner: Any, model: Any) -> dict[str, Any]:
     embeddings = (module for module in model.modules() if type(module).__name__ == "VocabParallelEmbedding")
     kernels = kernels_of(runner, model)
-    facts: dict[str, Any] = {"weights_digest": None, "corners": {}, "shard_sums": {}, "kernels": kernels}
-    facts |= {"runner": runner_generation(runner), "device": device_name(runner.device)}
+    reply: dict[str, Any] = {
+        "runner": runner_generation(runner),
+        "device": device_name(runner.device),
+        "kernels": kernels,
+        "weights_digest": None,
+        "corners": {},
+        "shard_sums": {},
+    }
+
     # A layer of an unknown make must not end the tracking of updates.
     with suppress(Exception):
-        facts["weights_digest"] = next((_embedding_digest(one) for one in embeddings if hasattr(one, "weight")), None)
+        reply["weights_digest"] = next((_embedding_digest(one) for one in embeddings if hasattr(one, "weight")), None)
     with suppress(Exception):
-        facts["corners"] = corner_digests(model)
+        reply["corners"] = corner_digests(model)
     with suppress(Exception):
         if not getattr(runner.vllm_config.parallel_config, "enable_eplb", False):
-            facts["shard_sums"] = shard_sums(model, layout=_layout(runner, kernels))
-    return facts
+            reply["shard_sums"] = shard_sums(model, layout=_layout(runner, kernels))
+    return reply
 
 
 def _embedding_digest(embedding: Any) -> str | None:
@@ -139,15 +149,15 @@ def _layout(runner: Any, kernels: dict[str, str]) -> str:
     return f"{zlib.crc32(repr(parts).encode()):08x}"
 
 
-def _signals() -> Any:
+def _hints() -> Any:
     """None in a worker that has not imported rolltape."""
-    return getattr(sys.modules.get("rolltape.recorder.worker.rpc"), "signals", None)
+    return getattr(sys.modules.get("rolltape.recorder.worker.rpc"), "hints", None)
 
 
 def _take_label() -> str | None:
     label: str | None = None
-    if signals := _signals():
-        label, signals.label = signals.label, None
+    if hints := _hints():
+        label, hints.label = hints.label, None
     return label
 
 
@@ -156,8 +166,8 @@ def _count_loads(model: Any) -> None:
 
     def count(*_: Any, **__: Any) -> None:
         model.rolltape_loads += 1
-        if signals := _signals():
-            signals.loads += 1
+        if hints := _hints():
+            hints.loads += 1
 
     model.rolltape_loads = 0
     observe(model, "load_weights", before=count)
@@ -166,6 +176,7 @@ def _count_loads(model: Any) -> None:
 def _adapters(runner: Any) -> dict[int, str]:
     if not (manager := getattr(runner, "lora_manager", None)):
         return {}
+
     loaded = manager._adapter_manager.list_adapters()
     for adapter in loaded.values():
         if not hasattr(adapter, "rolltape_digest"):
@@ -190,6 +201,7 @@ def _head_dtype(model: Any, config: Any) -> str | None:
     if (logits := getattr(model, "rolltape_logits", None)) is None:
         return None
     model.rolltape_logits = logits = logits.cpu()
+
     # Logits that were only cast to float32 still lie on the grid of the model's dtype.
     dtype = config.model_config.dtype
     was_rounded = logits.to(dtype).to(logits.dtype).nan_to_num().equal(logits.nan_to_num())

@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from rolltape.recorder import hooks
+from rolltape.recorder import hooks, status
 from rolltape.recorder.worker import digests, kernels, probe
 from rolltape.traces import identity
 
 # Workers on other machines may lack rolltape, so these travel as code. They import nothing else of ours at run time.
-_SENT_MODULES = [probe, digests, kernels, hooks, identity]
+_SENT_MODULES = [probe, digests, kernels, hooks, status, identity]
 
 
 @dataclass
-class Signals:
+class UpdateHints:
     """What this process was told about its weights since it began. A probe that runs here reads and writes it."""
 
     loads: int = 0
     label: str | None = None
 
 
-signals = Signals()
+hints = UpdateHints()
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Workers:
 
         return next(filter(None, self._call(contained, args=(_as_code(function),))), None)
 
-    def facts(self) -> WorkerReport:
+    def report(self) -> WorkerReport:
         if not self._has_probe and (failure := self.run(probe.install)):
             return WorkerReport(failure=failure)
         self._has_probe = True
@@ -72,7 +72,7 @@ class Workers:
         if failure := _first(replies, "failure"):
             return WorkerReport(failure=failure)
 
-        # A worker leaves out the costlier facts while its weights are the known ones.
+        # A worker leaves out the costlier part of its reply while its weights are the known ones.
         self._replies = [old | new for old, new in zip(self._replies or replies, replies, strict=True)]
         return self._merged(self._replies)
 

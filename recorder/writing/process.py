@@ -1,6 +1,6 @@
-"""Hosts an object in a process that shares neither the engine's GIL nor its crashes, and ends when the engine does.
+"""Hosts a writer in a process that shares neither the engine's GIL nor its crashes, and ends when the engine does.
 
-The engine can leave a mark in memory that the two share. If it ends with one set, the guest gets to `finish(mark)`.
+The engine can leave a mark in memory that the two share. If it ends with one set, the writer gets to `finish(mark)`.
 """
 
 import mmap
@@ -16,10 +16,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
-Guest = TypeVar("Guest")
 Result = TypeVar("Result")
 
 # A job scheduler sends these to every process of a job, and the engine may still have rollouts to hand over.
@@ -34,11 +33,11 @@ _HANGUP = (EOFError, OSError, pickle.UnpicklingError)
 
 
 class WriterProcessError(Exception):
-    """The process is gone, or its guest raised something other than an OSError."""
+    """The process is gone, or its writer raised something other than an OSError."""
 
 
 class _Channel:
-    """Pickles straight into a socket. multiprocessing's builds each message in fresh memory, which costs more."""
+    """Pickles straight into a socket. So a long message frees the GIL as it goes, and needs no second copy."""
 
     def __init__(self, end: socket.socket, shared: int) -> None:
         self.mark = memoryview(mmap.mmap(shared, _MARK_BYTES)).cast("q")
@@ -65,22 +64,23 @@ _channels = WeakSet[_Channel]()
 _idle: list[_Channel] = []
 
 
-class WriterProcess(Generic[Guest]):
+class WriterProcess:
     """Belongs to the thread that creates it."""
 
-    def __init__(self, guest: Guest) -> None:
-        # Some programs restore this signal's default, under which a dead sidecar would kill them.
+    def __init__(self, writer: object) -> None:
+        # Some programs restore this signal's default, under which a dead process would kill them.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         if _CORES:
             with suppress(OSError):  # the job has been moved to other cores
                 os.sched_setaffinity(0, _CORES)
+
         self._released = False
         try:
             self._channel = _idle.pop()
-            self.pid: int = self._exchange(guest)
+            self.pid: int = self._exchange(writer)
         except (IndexError, WriterProcessError):
             self._channel = _spawn()
-            self.pid = self._exchange(guest)
+            self.pid = self._exchange(writer)
 
     def call(self, method: Callable[..., Result], *arguments: object) -> Result:
         reply: Result | Exception = self._exchange((method, arguments))
@@ -94,7 +94,7 @@ class WriterProcess(Generic[Guest]):
             self._channel.mark[0] = value
 
     def release(self) -> None:
-        """Discards the guest, and keeps the process for the next one."""
+        """Discards the writer, and keeps the process for the next one."""
         self.mark(NO_MARK)
         self._released = True
         with suppress(OSError):
@@ -114,10 +114,13 @@ def _spawn() -> _Channel:
     near, far = socket.socketpair()
     shared = os.memfd_create("rolltape")
     os.ftruncate(shared, _MARK_BYTES)
-    _channels.add(channel := _Channel(near, shared))
+    channel = _Channel(near, shared)
+    _channels.add(channel)
+
     # Ray and trainers extend sys.path at run time. numpy would start a thread for each core.
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     variables = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
     with far:
         try:
             subprocess.run(
@@ -136,25 +139,26 @@ def _spawn() -> _Channel:
 
 
 def _disown() -> None:
-    """A forked child that kept a channel open would keep the sidecar alive."""
+    """A forked child that kept a channel open would keep the writing process alive."""
     _idle.clear()
     for channel in _channels:
         channel.close()
 
 
 def _serve(channel: _Channel) -> None:
-    guest = channel.receive()
+    writer = channel.receive()
     channel.send(os.getpid())
+
     try:
         for method, arguments in iter(channel.receive, None):
             try:
-                reply = method(guest, *arguments)
+                reply = method(writer, *arguments)
             except Exception as error:
                 reply = error if isinstance(error, OSError) else RuntimeError(str(error))
             channel.send(reply)
     except _HANGUP:
         if channel.mark[0] != NO_MARK:
-            guest.finish(channel.mark[0])
+            writer.finish(channel.mark[0])
         raise
 
 
@@ -171,9 +175,11 @@ def _exit_on_hangup(channel: _Channel) -> None:
 def _main(descriptor: int, shared: int) -> None:
     for number in _ENGINES_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
     # Ray kills an actor's children before the actor's exit handlers run, so the work is left to a grandchild.
     if os.fork():
         os._exit(0)
+
     channel = _Channel(socket.socket(fileno=descriptor), shared)
     threading.Thread(target=_exit_on_hangup, args=(channel,), daemon=True).start()
     with suppress(*_HANGUP):

@@ -23,10 +23,10 @@ def run(
     from rolltape.replayer.environments import recording_variables
     from rolltape.traces.storage.output import check_output
 
-    settings = RecordOptions(output, top_k, rate, parse_size(max_size))
+    options = RecordOptions(output, top_k, rate, parse_size(max_size))
     check_output(output, force)
     try:
-        code = record_command(command, recording_variables(engine, command[0], say), settings, force)
+        code = record_command(command, recording_variables(engine, command[0], say), options, force)
     except NothingRecordedError as error:
         say(f"error: {error}")
         raise typer.Exit(error.command_code or 2) from None

@@ -1,4 +1,4 @@
-"""Feeds a tape as an engine would. It stands in for vLLM where a test needs many runs or a GPU's rate."""
+"""Feeds a queue as an engine would. It stands in for vLLM where a test needs many runs or a GPU's rate."""
 
 import itertools
 import time
@@ -8,7 +8,7 @@ import numpy as np
 
 from rolltape.recorder.options import RecordOptions
 from rolltape.recorder.writing.queue import WriteQueue
-from rolltape.recorder.writing.writer import OpenRollout
+from rolltape.recorder.writing.writer import OpenRollout, StepOutput
 from rolltape.traces.format.journal import End
 from rolltape.traces.reader import Trace
 
@@ -26,23 +26,23 @@ def start(key, top_k=0):
 
 
 def step_of(keys, version, token_ids, logprobs):
-    return list(keys), version, token_ids.tobytes(), token_ids.dtype, logprobs.tobytes(), logprobs.dtype, None, None
+    return StepOutput.copy_of(list(keys), version, token_ids, logprobs, None)
 
 
-def feed(tape, batch=32):
+def feed(queue, batch=32):
     """Yields the number of tokens so far after each step."""
     numbers, positions = itertools.count(), {}
     for step in itertools.count(1):
         while len(positions) < batch:
-            tape.put(start(key := next(numbers)))
+            queue.put(start(key := next(numbers)))
             positions[key] = 0
         keys = np.array(list(positions))
         tokens = token_of(keys, np.array(list(positions.values())))
-        tape.put(step_of(positions, step // 100, tokens, -tokens), 16 * batch)
+        queue.put(step_of(positions, step // 100, tokens, -tokens), 16 * batch)
         for key in keys.tolist():
             positions[key] += 1
             if positions[key] == length_of(key):
-                tape.put(End(key, positions.pop(key), "length", None))
+                queue.put(End(key, positions.pop(key), "length", None))
         yield step * batch
 
 
@@ -71,5 +71,7 @@ def assert_true_to_the_feed(trace):
     return rollouts
 
 
-def open_tape(path, **settings):
-    return WriteQueue(RecordOptions(Path(path), **settings))
+def open_queue(path, **options):
+    queue = WriteQueue(RecordOptions(Path(path), **options))
+    queue._started.wait()  # an engine gives up waiting, which it may on a busy machine
+    return queue

@@ -11,25 +11,25 @@ import psutil
 import pytest
 
 from rolltape.recorder.vllm.settings import plain
-from rolltape.recorder.writing import process as sidecar
-from rolltape.recorder.writing import queue as tape_module
+from rolltape.recorder.writing import process as writing_process
+from rolltape.recorder.writing import queue as queue_module
 from rolltape.traces.format.journal import End
 from rolltape.traces.reader import Trace
-from tests.recorder.stand_in import advance, assert_true_to_the_feed, feed, open_tape, start, stored_tokens, wait_until
+from tests.recorder.stand_in import advance, assert_true_to_the_feed, feed, open_queue, start, stored_tokens, wait_until
 from tests.support import cli
 
 OPENING = """
 import os, signal, sys, time
 from tests.recorder.stand_in import *
-tape = open_tape(sys.argv[1])
-steps = feed(tape)
-print(tape.writer.pid, flush=True)
+queue = open_queue(sys.argv[1])
+steps = feed(queue)
+print(queue.writer.pid, flush=True)
 """
 
 
 @pytest.fixture(autouse=True)
 def quick_flushes(monkeypatch):
-    monkeypatch.setattr(tape_module, "FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr(queue_module, "FLUSH_SECONDS", 0.01)
 
 
 @contextmanager
@@ -72,7 +72,7 @@ time.sleep(600)
 
 
 def test_it_is_no_child_of_the_engine_and_outlasts_signals_to_the_whole_job(tmp_path):
-    with engine_running("input(); print(advance(steps, 50)); tape.close(None)", tmp_path) as (engine, writer):
+    with engine_running("input(); print(advance(steps, 50)); queue.close(None)", tmp_path) as (engine, writer):
         assert not psutil.Process(engine.pid).children(recursive=True)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             writer.send_signal(number)
@@ -82,7 +82,7 @@ def test_it_is_no_child_of_the_engine_and_outlasts_signals_to_the_whole_job(tmp_
 
 
 def test_its_death_spares_an_engine_that_dies_of_broken_pipes(tmp_path):
-    code = "signal.signal(signal.SIGPIPE, signal.SIG_DFL); print(flush=True); input(); tape.close(None)"
+    code = "signal.signal(signal.SIGPIPE, signal.SIG_DFL); print(flush=True); input(); queue.close(None)"
     with engine_running(code, tmp_path) as (engine, writer):
         engine.stdout.readline()
         kill(writer)
@@ -91,21 +91,21 @@ def test_its_death_spares_an_engine_that_dies_of_broken_pipes(tmp_path):
 
 
 def test_its_death_keeps_what_was_stored_and_counts_each_lost_rollout_once(tmp_path, capsys):
-    tape = open_tape(tmp_path)
-    total = advance(feed(tape), 50)
+    queue = open_queue(tmp_path)
+    total = advance(feed(queue), 50)
     wait_until(lambda: stored_tokens(tmp_path) == total)
-    (writer := psutil.Process(tape.writer.pid)).suspend()
+    (writer := psutil.Process(queue.writer.pid)).suspend()
     ended, in_flight = start(1000), start(1001)
     in_flight.started = True
-    for record in (ended, in_flight, End(ended.key, 0, "abort", None)):
-        tape.put(record)
+    for item in (ended, in_flight, End(ended.key, 0, "abort", None)):
+        queue.put(item)
     kill(writer)
-    wait_until(lambda: tape.refusal)
-    tape.cut_short(in_flight, tape.refusal)
-    tape.close(None)
+    wait_until(lambda: queue.refusal)
+    queue.cut_short(in_flight, queue.refusal)
+    queue.close(None)
     assert "NOT being recorded any more: its writing process has ended" in capsys.readouterr().err
     trace = Trace(tmp_path)
-    assert (trace.finished, trace.token_count, trace.dropped) == (False, total, {tape.failure: 2})
+    assert (trace.finished, trace.token_count, trace.dropped) == (False, total, {queue.failure: 2})
     assert_true_to_the_feed(trace)
 
 
@@ -113,10 +113,10 @@ def test_the_next_recording_reuses_it_unless_it_has_died(tmp_path, monkeypatch):
     def record(folder):
         folder.mkdir()
         monkeypatch.chdir(folder)
-        total = advance(feed(tape := open_tape("trace")), 5)
-        tape.close(None)
+        total = advance(feed(queue := open_queue("trace")), 5)
+        queue.close(None)
         assert (Trace(folder / "trace").finished, stored_tokens(folder / "trace")) == (True, total)
-        return psutil.Process(tape.writer.pid)
+        return psutil.Process(queue.writer.pid)
 
     first = record(tmp_path / "first")
     assert record(tmp_path / "second") == first
@@ -127,19 +127,19 @@ def test_the_next_recording_reuses_it_unless_it_has_died(tmp_path, monkeypatch):
 def test_it_is_not_pinned_to_the_engines_core(tmp_path, monkeypatch, request):
     cores = os.sched_getaffinity(0)
     request.addfinalizer(lambda: os.sched_setaffinity(0, cores))
-    monkeypatch.setattr(sidecar, "_idle", [])
+    monkeypatch.setattr(writing_process, "_idle", [])
     os.sched_setaffinity(0, {min(cores)})
-    (tape := open_tape(tmp_path)).close(None)
-    assert (os.sched_getaffinity(tape.writer.pid), os.sched_getaffinity(0)) == (cores, {min(cores)})
+    (queue := open_queue(tmp_path)).close(None)
+    assert (os.sched_getaffinity(queue.writer.pid), os.sched_getaffinity(0)) == (cores, {min(cores)})
 
 
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/false"])
 def test_a_process_that_cannot_start_is_reported(tmp_path, monkeypatch, capsys, python):
-    monkeypatch.setattr(sidecar, "_idle", [])
+    monkeypatch.setattr(writing_process, "_idle", [])
     monkeypatch.setattr(sys, "executable", python)
-    tape = open_tape(tmp_path)
-    tape.close(None)
-    assert tape.refusal
+    queue = open_queue(tmp_path)
+    queue.close(None)
+    assert queue.refusal
     assert "NOT being recorded any more: its writing process" in capsys.readouterr().err
 
 
@@ -147,10 +147,10 @@ def test_it_needs_none_of_the_engines_classes(tmp_path):
     class Version(str):
         pass
 
-    tape, flight = open_tape(tmp_path), start(0)
-    flight.params, flight.cache_salt = Version("unpicklable"), plain(Version("1.0"))
-    tape.put(flight)
-    tape.close(None)
+    queue, rollout = open_queue(tmp_path), start(0)
+    rollout.params, rollout.cache_salt = Version("unpicklable"), plain(Version("1.0"))
+    queue.put(rollout)
+    queue.close(None)
     assert [rollout.cache_salt for rollout in Trace(tmp_path).rollouts()] == ["1.0"]
 
 
@@ -162,7 +162,7 @@ def test_it_finishes_the_trace_of_an_engine_that_could_not_wait_for_the_disk(tmp
     )
     code = """
 print(advance(steps, 50), flush=True)
-tape.close(timeout=0)
+queue.close(timeout=0)
 wait_until(Path(sys.argv[1], "writer-0000", ".finishing").exists)
 """
     command = ["record", "-o", tmp_path / "trace", "--", sys.executable, "-c", OPENING + code, tmp_path / "trace"]
@@ -172,12 +172,12 @@ wait_until(Path(sys.argv[1], "writer-0000", ".finishing").exists)
     assert "unfinished" not in done.stderr
 
 
-@pytest.mark.parametrize(("then", "finished"), [("pass", True), ("next(steps)", False), ("tape.drop('full')", False)])
-def test_an_engine_that_is_killed_at_rest_leaves_a_finished_trace(tmp_path, then, finished):
+@pytest.mark.parametrize(("then", "finished"), [("pass", True), ("next(steps)", False), ("queue.drop('full')", False)])
+def test_an_engine_that_is_killed_while_idle_leaves_a_finished_trace(tmp_path, then, finished):
     code = f"""
 advance(steps, 50)
-tape.rest()
-wait_until(lambda: tape._saved_bytes == tape._put_bytes)
+queue.mark_idle()
+wait_until(lambda: queue._saved_bytes == queue._put_bytes)
 {then}
 os.kill(os.getpid(), signal.SIGKILL)
 """
