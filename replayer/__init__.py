@@ -1,1 +1,1 @@
-"""Engine environments, and replay of a trace on another engine."""
+"""Replays a trace on another engine: the driver plans jobs, and a back end runs each in an engine's environment."""

@@ -22,6 +22,7 @@ def checkpoints_of(
         weights = [f"{version}={location}" for version, location in weights.items()]
     given = [str(weights)] if isinstance(weights, str | Path) else list(map(str, weights))
     entries = [part.strip() for entry in given for part in ([entry] if Path(entry).exists() else entry.split(","))]
+
     found: dict[int, str] = {}
     following = 0
     for entry in filter(None, entries):
@@ -57,10 +58,9 @@ def _filled(template: str, versions: Iterable[int], events: Sequence[Event]) -> 
         # A label comes from the trace, so it may not lead to another folder.
         if "{label" in template and not _LABEL.fullmatch(label):
             continue
+        is_number = re.fullmatch(r"0|[1-9]\d*", label)
         try:
-            location = template.format(
-                version=version, label=int(label) if re.fullmatch(r"0|[1-9]\d*", label) else label
-            )
+            location = template.format(version=version, label=int(label) if is_number else label)
         except (LookupError, ValueError, AttributeError):
             raise RolltapeError(f"cannot fill in {template}. It may hold {{version}} or {{label}}.") from None
         if located := locate(location):

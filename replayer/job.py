@@ -1,15 +1,12 @@
-"""The contract between the driver and a back end, which usually runs in another environment.
-
-A back end is a package with a function `run(job, reporter)`. It checks its settings before it starts an engine, replays
-`job.rollouts()` under their own ids, and writes them to `job.output` as one more writer.
-"""
+"""What the driver asks of a back end, which usually runs in another environment."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, TypeVar
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,6 +17,7 @@ from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch
 from rolltape.traces.storage.access import private
 
+Saved = TypeVar("Saved")
 Mode = Literal["forced", "score", "free"]
 Backend = Literal["vllm", "reference", "http"]
 
@@ -85,26 +83,16 @@ class Job:
         trace = Trace(self.source, self.salvage)
         primers = set(self.primers)
         wanted = primers.union(self.ids)
+
         for chunk in trace.chunks:
-            if wanted and (not self.writers or chunk.source.name in self.writers):
-                batch = trace.read(chunk)
-                found = wanted.intersection(batch["id"].to_pylist())
-                for rollout in from_batch(batch.filter(pc.is_in(batch["id"], pa.array(found, pa.string())))):
-                    if rollout.id in wanted:
-                        wanted.remove(rollout.id)
-                        yield _as_replayed(rollout, rollout.id in primers)
-
-    def save(self, path: Path) -> None:
-        with open(path, "w", opener=private) as file:
-            json.dump(vars(self) | {"recorded": asdict(self.recorded), "events": list(map(asdict, self.events))}, file)
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        values = json.loads(path.read_text())
-        values["weights"] = {int(version): location for version, location in values["weights"].items()}
-        values["recorded"] = Engine.from_json(values["recorded"])
-        values["events"] = [Event(**event) for event in values["events"]]
-        return cls(**values)
+            if not wanted or (self.writers and chunk.source.name not in self.writers):
+                continue
+            batch = trace.read(chunk)
+            found = pa.array(wanted.intersection(batch["id"].to_pylist()), pa.string())
+            for rollout in from_batch(batch.filter(pc.is_in(batch["id"], found))):
+                if rollout.id in wanted:
+                    wanted.remove(rollout.id)
+                    yield _as_replayed(rollout, rollout.id in primers)
 
 
 def updates_in(events: list[Event]) -> dict[int, dict[str, Any]]:
@@ -117,3 +105,14 @@ def _as_replayed(rollout: Rollout, is_primer: bool) -> Rollout:
         return replace(rollout, id=f"primer of {rollout.id}", finish_reason=PARTIAL)
     # What was in flight when the recording ended is replayed in full, as far as it goes.
     return replace(rollout, finish_reason="length") if rollout.finish_reason == PARTIAL else rollout
+
+
+def save(value: Any, path: Path) -> None:
+    """Hands a dataclass to another process. It may hold credentials."""
+    # Not msgspec's own JSON, which would turn an infinite setting into null.
+    with open(path, "w", opener=private) as file:
+        json.dump(asdict(value), file)
+
+
+def load(kind: type[Saved], path: Path) -> Saved:
+    return msgspec.convert(json.loads(path.read_text()), kind, strict=False, str_keys=True)

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from rolltape.recorder.options import MAX_TOP_K
 from rolltape.replayer.job import Mode
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.secrets import scrub
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
 
 def format_setting(key: str, value: Any) -> str:
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def list_settings(settings: dict[str, Any]) -> str:
+    """For a message, so without credentials."""
+    return ", ".join(format_setting(key, value) for key, value in sorted(scrub(settings).items()))
 
 
 def _value(key: str, text: str) -> Any:

@@ -4,17 +4,17 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from rolltape.replayer.job import Job
-from rolltape.replayer.reports import Reporter
+from rolltape.replayer.job import Job, load
+from rolltape.replayer.reports import Message, Reporter
 from rolltape.traces.errors import RolltapeError
 
 
 def main(job_file: Path, report_file: Path) -> int:
-    job, reporter = Job.load(job_file), Reporter(report_file)
+    job, reporter = load(Job, job_file), Reporter(report_file)
     try:
         import_module(f"rolltape.replayer.backends.{job.backend}").run(job, reporter)
     except RolltapeError as error:
-        reporter.fatal(str(error))
+        reporter.send(Message("fatal", str(error)))
         return 2
     return 0
 

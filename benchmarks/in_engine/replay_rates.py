@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rolltape.replayer.backends.vllm.decoding import Decoder
 from rolltape.replayer.backends.vllm.engine import start_engine
+from rolltape.replayer.backends.vllm.loop import Timeline
 from rolltape.replayer.backends.vllm.scoring import Scorer
-from rolltape.replayer.backends.vllm.timeline import Timeline
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
 from rolltape.traces.reader import Trace
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     source = str(folder / "workloads" / min(workloads))
     job = Job("vllm", source, [], str(folder / mode), model, mode, settings=settings)
     timeline, reporter = Timeline(job), Reporter(folder / "report")
-    engine = start_engine(job, timeline, reporter)
+    engine = start_engine(job, timeline.versions, reporter)
     theirs = timed(engine, workloads, lambda rollouts: alternative(engine, rollouts, mode))
     loop = (Scorer if mode == "score" else Decoder)(job, timeline, engine, reporter)
     ours = timed(engine, workloads, loop.drain)

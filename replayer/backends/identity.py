@@ -1,4 +1,4 @@
-"""Stops a replay on other weights or another tokenizer than were recorded, which would read as a divergence."""
+"""Holds the engine at hand against the recorded one. Other weights or another tokenizer would read as a divergence."""
 
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ def check_weights(
     """`embedding` and `parts` are the digests of the weights at hand. Returns a sentence on what was compared."""
     if not job.check_identity:
         return "The weights were not compared with the recorded ones."
+
     known = {0: vars(job.recorded)} | job.updates
     recorded = known[max(updated for updated in known if updated <= max(version, 0))]
     same = {}
@@ -51,6 +52,7 @@ def check_weights(
         same = same_parts(parts, recorded.get("part_digests"))
         if embedding and recorded.get("weights_digest"):
             same["embedding"] = embedding == recorded["weights_digest"]
+
     differing = sorted(name.partition(":")[0] for name in same if not same[name])
     # Trainers that start from dummy weights mostly load real ones before the first rollout.
     if version == 0 and job.recorded.arguments.get("load_format") == "dummy" and (differing or not same):
@@ -63,6 +65,7 @@ def check_weights(
 
     if not same:
         return "The weights could not be compared with the recorded ones: the two have no digest in common."
+
     known_parts = same_parts(recorded.get("part_digests"), recorded.get("part_digests")) | same_parts(parts, parts)
     compared = {name.partition(":")[0] for name in same}
     passed_over = sorted({name.partition(":")[0] for name in known_parts} - compared)
@@ -84,8 +87,8 @@ def _resolved(engine: Engine) -> dict[str, str]:
     found = {
         "device": engine.device,
         "dtype": engine.dtype,
-        "head": engine.config.get("model_config.head_dtype"),
-        "quantization": engine.config.get("model_config.quantization"),
+        "head": engine.head_dtype,
+        "quantization": engine.quantization,
         "runner": engine.runner,
         "attention": engine.config.get("worker.attention_backend"),
         "layer kernels": engine.config.get("worker.layers"),

@@ -29,6 +29,7 @@ def process(
     for token, bias in (sampling.get("logit_bias") or {}).items():
         logits[:, int(token)] += bias
     logits[: max(0, (sampling.get("min_tokens") or 0) - start), _indices(stop_ids, logits)] = -torch.inf
+
     logits = _penalize(logits, start, prompt_ids, token_ids, sampling) / temperature_of(sampling)
     if sampling.get("temperature") == 0:
         return logits
@@ -70,10 +71,12 @@ def _penalize(logits: Any, start: int, prompt_ids: Array, token_ids: Array, samp
     frequency, presence = sampling.get("frequency_penalty") or 0, sampling.get("presence_penalty") or 0
     if (repetition, frequency, presence) == (1, 0, 0):
         return logits
+
     counts = torch.zeros_like(logits)
     counts[0] = torch.bincount(_indices(token_ids[:start], logits), minlength=logits.shape[1])
     counts[1:].scatter_(1, _indices(token_ids[start : start + len(logits) - 1], logits)[:, None], 1)
     counts = counts.cumsum_(0)
+
     seen = (counts > 0).index_fill_(1, _indices(prompt_ids, logits), True)
     logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
     return logits - frequency * counts - presence * (counts > 0)

@@ -1,3 +1,5 @@
+"""What a rollout's sampling parameters mean. Needs no torch."""
+
 from typing import Any
 
 from rolltape.analysis.pairing.sampling import divisor

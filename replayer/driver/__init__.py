@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rolltape.replayer.backends.http.server import HttpSettings
 from rolltape.replayer.driver import cluster, output
 from rolltape.replayer.driver.plan import Task, plan
 from rolltape.replayer.driver.process import Crash, run_task
@@ -19,7 +20,7 @@ from rolltape.replayer.driver.selection import Selected, select
 from rolltape.replayer.environments import prepare
 from rolltape.replayer.environments.spec import Server, parse
 from rolltape.replayer.options import Options
-from rolltape.replayer.reports import Ledger
+from rolltape.replayer.reports import Reports
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 from rolltape.traces.secrets import scrub
@@ -28,8 +29,7 @@ from rolltape.traces.storage.manifest import update_manifest
 from rolltape.traces.text import printable
 
 # These may change between a run and its resumption: they do not bear on the result.
-_INCIDENTAL = {"gpu_memory_utilization", "hf_token", "download_dir", "concurrency", "retries", "timeout"}
-_INCIDENTAL |= {"prompt_logprobs_limit"}
+_INCIDENTAL = {"gpu_memory_utilization", "hf_token", "download_dir", *vars(HttpSettings())}
 _MAX_CRASHES = 32
 _MAX_LOST_WORKERS = 8
 _HOPELESS = 4
@@ -49,16 +49,19 @@ def replay(
     trace = trace if isinstance(trace, Trace) else Trace(trace)
     asked = Options(**options)
     path = _output_path(trace, into)
+
     on_server = isinstance(parse(asked.engine), Server)
     if on_server and asked.mode == "forced":
         say("A server cannot force tokens, so they are scored.")
         asked = replace(asked, mode="score")
+
     notes = _notes(trace, asked)
     output.check(path, notes["signature"], force)
     selected = select(trace, asked)
     tasks = plan(trace, selected, path, asked)
     if tasks and not on_server:
         prepare(asked.engine, say)
+
     with output.opened(path, notes | {"selected": len(selected)}, force):
         run = _Run(path, selected, asked, say, progress)
         try:
@@ -99,6 +102,8 @@ def _notes(trace: Trace, options: Options) -> dict[str, Any]:
 
 
 class _Run:
+    """Starts engines until every selected rollout is stored or skipped."""
+
     def __init__(
         self,
         path: Path,
@@ -107,11 +112,16 @@ class _Run:
         say: Callable[[str], None],
         progress: Callable[[int, int], None],
     ) -> None:
-        self._path, self._selected, self._options, self._say, self._progress = path, selected, options, say, progress
-        self._ledger = Ledger(path / REPORTS_FOLDER)
+        self._path = path
+        self._selected = selected
+        self._options = options
+        self._say = say
+        self._progress = progress
+
+        self._reports = Reports(path / REPORTS_FOLDER)
         self._skipped = {name: rollout.unreplayable for name, rollout in selected.items() if rollout.unreplayable}
         self._done = output.settle(path)
-        self._crashed_before = any(attempt.crashed for attempt in self._ledger.attempts())
+        self._crashed_before = any(attempt.crashed for attempt in self._reports.attempts())
         self._crashes: list[Crash] = []
         self._conditions_said = set[str]()
 
@@ -119,6 +129,7 @@ class _Run:
         if self._done:
             self._say(f"Resuming: {len(self._done):,} of {len(self._selected):,} rollouts are already replayed.")
         tasks = self._unfinished(tasks)
+
         with ExitStack() as stack:
             run = self._run_here
             if tasks and (self._options.ray or self._options.workers):
@@ -127,27 +138,25 @@ class _Run:
                 done_before, crashes = len(self._done), run(tasks, self._meter())
                 self._done = output.settle(self._path)
                 # So many engines that store nothing do not fail on one rollout. Resuming looks further.
-                if (
-                    sum(crash.raised for crash in crashes) >= _HOPELESS
-                    and len(self._done) == done_before
-                    and not self._crashed_before
-                ):
+                is_hopeless = sum(crash.raised for crash in crashes) >= _HOPELESS and len(self._done) == done_before
+                if is_hopeless and not self._crashed_before:
                     raise self._error(crashes[0])
                 tasks = [task for crash in crashes for task in self._after(crash)]
 
     def result(self) -> dict[str, Any]:
-        reasons = self._ledger.skipped() | self._skipped
+        reasons = self._reports.skipped() | self._skipped
         lacking = (name for name in self._selected if name not in self._done)
         skipped = Counter(reasons.get(name, "the engine returned nothing for them") for name in lacking)
         if not self._done and self._crashes:
             raise self._error(self._crashes[-1])
         if not self._done:
             raise RolltapeError(f"no rollout could be replayed: {scrub('; '.join(list(skipped)[:3]))}.")
+
         return {
             "selected": len(self._selected),
             "skipped": {scrub(why): count for why, count in skipped.items()},
-            "not_reproduced": self._ledger.not_reproduced(self._done),
-            "conditions": self._ledger.conditions(),
+            "not_reproduced": self._reports.not_reproduced(self._done),
+            "conditions": self._reports.conditions(),
             "complete": True,
         }
 
@@ -174,6 +183,7 @@ class _Run:
         left = self._unfinished([crash.task])
         if not left or not halving:
             return left
+
         ids = left[0].job.ids
         if len(crash.task.job.ids) == 1:
             self._skipped[ids[0]] = "they crash the engine"
@@ -190,13 +200,13 @@ class _Run:
     def _meter(self) -> Callable[[], None]:
         total = sum(rollout.tokens for rollout in self._selected.values() if not rollout.unreplayable)
         done = sum(rollout.tokens for name, rollout in self._selected.items() if name in self._done)
-        before = self._ledger.tokens()
+        before = self._reports.tokens()
 
         def tick() -> None:
-            for sentence in self._ledger.conditions():
+            for sentence in self._reports.conditions():
                 if sentence not in self._conditions_said:
                     self._conditions_said.add(sentence)
                     self._say(printable(sentence))
-            self._progress(min(total, done + self._ledger.tokens() - before), total)
+            self._progress(min(total, done + self._reports.tokens() - before), total)
 
         return tick

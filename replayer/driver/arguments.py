@@ -58,10 +58,11 @@ def carry_over(engine: Engine, pin: bool = False) -> tuple[dict[str, Any], list[
     # A dump does not say what was set, and a trainer sets an fp32 head by patching the model.
     if not engine.config and engine.dtype:
         wanted.setdefault("dtype", engine.dtype)
-    if (head := engine.config.get("model_config.head_dtype")) == "float32" != engine.dtype:
-        wanted.setdefault("head_dtype", head)
+    if engine.head_dtype == "float32" != engine.dtype:
+        wanted.setdefault("head_dtype", "float32")
     if pin or lost_its_arguments(engine):
         wanted |= resolved_settings(engine)
+
     withheld: list[str] = []
     return _inert_members(wanted, "", withheld), withheld
 
@@ -107,6 +108,21 @@ def resolved_settings(engine: Engine) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None}
 
 
+def differing_settings(good: Engine, bad: Engine) -> dict[str, Any]:
+    """The good engine's value of each setting that differs, likeliest first."""
+    wanted, found = resolved_settings(good), resolved_settings(bad)
+    if good.name == "transformers":
+        wanted["logprobs_mode"] = "processed_logprobs"
+    differing = {name: value for name, value in wanted.items() if value != found.get(name)}
+    if "head_dtype" in found and "head_dtype" not in wanted and good.dtype != "float32":
+        differing["head_dtype"] = "model"
+    if {good.runner, bad.runner} == {"MR1", "MR2"}:
+        differing["VLLM_USE_V2_MODEL_RUNNER"] = int(good.runner == "MR2")
+    # A forced replay draws no random numbers.
+    differing.pop("seed", None)
+    return dict(sorted(differing.items(), key=lambda item: item[0] != "logprobs_mode"))
+
+
 def _inert_members(values: dict[str, Any], prefix: str, withheld: list[str]) -> dict[str, Any]:
     kept = {}
     for name, value in values.items():
@@ -124,8 +140,11 @@ def _inert_members(values: dict[str, Any], prefix: str, withheld: list[str]) -> 
 
 def _is_ngram(config: Any) -> bool:
     """The one kind of speculation that loads no second model."""
-    members = config.items() if isinstance(config, dict) and config.get("method") == "ngram" else [("", "")]
-    return all(name == "method" or (type(value) is int and _is_inert("", name, value)) for name, value in members)
+    if not isinstance(config, dict) or config.get("method") != "ngram":
+        return False
+    return all(
+        name == "method" or (type(value) is int and _is_inert("", name, value)) for name, value in config.items()
+    )
 
 
 def _is_inert(prefix: str, name: str, value: Any) -> bool:

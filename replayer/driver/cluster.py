@@ -29,11 +29,13 @@ def shard(ids: list[str], selected: dict[str, Selected], count: int) -> list[lis
     sizes = defaultdict[str, int](int)
     for name in ids:
         sizes[selected[name].group] += selected[name].tokens
+
     loads = [(0, number) for number in range(count)]
     places = {}
     for group in sorted(sizes, key=lambda group: -sizes[group]):
         load, places[group] = loads[0]
         heapq.heapreplace(loads, (load + sizes[group], places[group]))
+
     shards: list[list[str]] = [[] for _ in range(count)]
     for name in ids:
         shards[places[selected[name].group]].append(name)
@@ -42,7 +44,9 @@ def shard(ids: list[str], selected: dict[str, Selected], count: int) -> list[lis
 
 class Cluster:
     def __init__(self, ray: Any, selected: dict[str, Selected], workers: int | None) -> None:
-        self._ray, self._selected, self._workers = ray, selected, workers
+        self._ray = ray
+        self._selected = selected
+        self._workers = workers
 
     def run(self, tasks: list[Task], tick: Callable[[], None]) -> list[Crash]:
         running = dict(started for task in tasks for started in self._submit(task))
@@ -67,6 +71,7 @@ class Cluster:
                 "tensor_parallel_size or pipeline_parallel_size with --set. To span nodes with one engine, leave out "
                 "--ray and pass --set distributed_executor_backend=ray."
             )
+
         room = sum(count // gpus for count in nodes) if gpus else 1
         variables = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
         # Ray's own retry would write the shard's first rollouts twice.
@@ -96,6 +101,7 @@ def connected(selected: dict[str, Selected], workers: int | None) -> Iterator[Cl
         import ray
     except ImportError:
         raise RolltapeError("--ray needs Ray. Install it beside rolltape: pip install ray") from None
+
     if ray.is_initialized():
         yield Cluster(ray, selected, workers)
         return

@@ -1,4 +1,4 @@
-"""Turns the selected rollouts into jobs: one for each engine that has to be started."""
+"""Turns the selected rollouts into jobs, one for each engine that has to be started, and says what it decided."""
 
 import json
 from collections import defaultdict
@@ -13,15 +13,19 @@ from rolltape.replayer.driver.arguments import carry_over, lost_its_arguments, o
 from rolltape.replayer.driver.selection import Filler, Selected, primers_of, stale_fillers
 from rolltape.replayer.environments.spec import Server, is_reference, parse
 from rolltape.replayer.job import Backend, Job, updates_in
-from rolltape.replayer.options import Options, format_setting
-from rolltape.replayer.reports import Reporter
+from rolltape.replayer.options import Options, list_settings
+from rolltape.replayer.reports import Message, Reporter
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Source, Trace
-from rolltape.traces.secrets import scrub
+
+# A replay passes these by itself, as `LLM` does the last.
+_SET_ANYWAY = {"model", "skip_tokenizer_init", "disable_log_stats"}
 
 
 @dataclass(frozen=True)
 class Task:
+    """A job, with what only the driver knows of it."""
+
     job: Job
     engine: str | None  # the SPEC
     withheld: list[str]  # recorded arguments that only the user may pass again
@@ -33,12 +37,48 @@ class Task:
         primers = [primer.id for primer in primers_of(ids, self.fillers)]
         return replace(self, job=replace(self.job, ids=ids, primers=primers))
 
+    def report(self, reporter: Reporter) -> None:
+        job = self.job
+        reporter.send(Message("start", ids=job.ids))
+
+        if not job.server:
+            for location, group in groupby(sorted(self.versions), lambda version: job.weights.get(version, job.model)):
+                first, *later = group
+                versions = f"versions {first} to {later[-1]}" if later else f"version {first}"
+                reporter.condition(f"Weight {versions}: {location}")
+        # The reference takes few of vLLM's arguments, and reports for itself those that matter.
+        if job.backend == "vllm":
+            self._report_arguments(reporter)
+
+        if not job.check_identity:
+            reporter.not_reproduced("a check that the weights are the recorded ones (--other-weights)")
+        for name in self.withheld:
+            reporter.not_reproduced(
+                f"the engine argument {name} (it may name code: pass it with --set if you trust it)"
+            )
+        for name in self.scored_cold.intersection(job.ids):
+            reporter.not_reproduced("the prefix that they read from the cache of earlier weights", name)
+
+    def _report_arguments(self, reporter: Reporter) -> None:
+        recorded, passed = self.job.recorded.arguments, self.job.arguments
+        if lost_its_arguments(self.job.recorded):
+            reporter.condition(
+                "The recording does not say which arguments were set, so its resolved ones are used, as --pin."
+            )
+        if changed := {
+            name: value for name, value in passed.items() if not name.isupper() and recorded.get(name) != value
+        }:
+            reporter.condition(f"Arguments that the recording did not pass: {list_settings(changed)}.")
+        if left_out := sorted(recorded.keys() - passed.keys() - _SET_ANYWAY | set(self.withheld)):
+            reporter.condition(f"Recorded arguments that are left out: {', '.join(left_out)}.")
+
 
 def plan(trace: Trace, selected: dict[str, Selected], output: Path, options: Options) -> list[Task]:
     by_source = defaultdict[Source, list[str]](list)
     for name, rollout in selected.items():
         if not rollout.unreplayable:
             by_source[rollout.source].append(name)
+
     tasks: dict[str, Task] = {}
     for source, ids in by_source.items():
         task = _task(trace, source, {name: selected[name] for name in ids}, output, options)
@@ -60,35 +100,39 @@ def _engine_key(job: Job) -> str:
 def _task(trace: Trace, source: Source, selected: dict[str, Selected], output: Path, options: Options) -> Task:
     ids = list(selected)
     spec = parse(options.engine)
-    backend: Backend = "reference" if is_reference(spec) else "vllm"
+    server = spec.url if isinstance(spec, Server) else None
+    backend: Backend = "http" if server else "reference" if is_reference(spec) else "vllm"
+    if server and (options.pin or options.weights or options.cold):
+        raise RolltapeError("a running server keeps its own settings and weights. Leave out --pin, --weights, --cold.")
+
     settings = dict(options.settings)
-    named = str(settings.pop("model", None) or options.model or "")
+    named_model = str(settings.pop("model", None) or options.model or "")
     carried, withheld = carry_over(source.engine, options.pin)
     carried = on_one_engine(carried, source.engine, settings)
+    withheld = [name for name in withheld if name.split(".")[0] not in settings]
+    if server:
+        carried, withheld = {}, []
     if backend == "reference" and options.pin and "dtype" in carried:
         settings.setdefault("dtype", carried["dtype"])
-    if isinstance(spec, Server):
-        if options.pin or options.weights or options.cold:
-            raise RolltapeError(
-                "a running server keeps its own settings and weights. Leave out --pin, --weights, --cold."
-            )
-        backend, carried, withheld = "http", {}, []
+
     stale = {} if options.cold else stale_fillers(trace, source)
     fillers = stale if backend == "vllm" and options.mode != "score" else {}
     versions = {version for rollout in selected.values() for version in rollout.versions}
     versions.update(*(primer.versions for primer in primers_of(ids, fillers)))
-    weights = _weights(source, versions, options, named)
+
+    weights = _weights(source, versions, options, named_model)
     if not options.other_weights and 0 not in weights:
         _check_first_adapters(source, selected.values())
-    model = named or source.engine.model or next(iter(weights.values()), None)
+    model = named_model or source.engine.model or next(iter(weights.values()), None)
     if not model:
         raise RolltapeError(f"{trace.location} does not say which model it is of. Name it with --model.")
+
     job = Job(
         backend=backend,
         source=trace.location if "://" in trace.location else str(Path(trace.location).absolute()),
         ids=ids,
         output=str(output),
-        model=model if isinstance(spec, Server) else locate(model) or model,
+        model=model if server else locate(model) or model,
         mode=options.mode,
         carried=without_model(carried, source.engine.model) if model != source.engine.model else carried,
         settings=settings,
@@ -100,9 +144,8 @@ def _task(trace: Trace, source: Source, selected: dict[str, Selected], output: P
         events=source.events,
         writers=[source.name],
         salvage=trace.salvage,
-        server=spec.url if isinstance(spec, Server) else None,
+        server=server,
     )
-    withheld = [name for name in withheld if name.split(".")[0] not in settings]
     scored_cold = stale.keys() - fillers.keys()
     return Task(job, options.engine and str(spec), withheld, fillers, scored_cold, versions or {0}).only(ids)
 
@@ -112,6 +155,7 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
     updates = updates_in(source.events)
     weights = checkpoints_of(options.weights, sorted({0, *used, *updates}), source.events)
     weights = _adapters_in_place(source) | weights
+
     # Loading the same weights again starts a version too.
     at_start = {0}
     for version in sorted(updates.keys() - weights.keys()):
@@ -119,19 +163,19 @@ def _weights(source: Source, used: set[int], options: Options, named_model: str 
             weights[version] = weights[version - 1]
         elif updates[version].get("changed") is False and version - 1 in at_start:
             at_start.add(version)
+
     if options.other_weights:
         # Each version that is not named keeps the weights of the last one that is.
         for version in sorted(used - weights.keys()):
             if earlier := [given for given in weights if given < version]:
                 weights[version] = weights[max(earlier)]
         return weights
+
     # With a digest, the back end can tell whether real weights had been loaded in time.
-    if (
-        source.engine.arguments.get("load_format") == "dummy"
-        and not source.engine.weights_digest
-        and 0 in (used or {0})
-    ):
+    began_with_dummy = source.engine.arguments.get("load_format") == "dummy"
+    if began_with_dummy and not source.engine.weights_digest and 0 in (used or {0}):
         raise RolltapeError(DUMMY_START)
+
     # One version alone is the model's, if the user says so or the trace knows of no other.
     covered = used if len(used) == 1 and not options.weights and (named_model or not updates) else at_start
     if missing := sorted(used - covered - weights.keys()):
@@ -164,49 +208,3 @@ def _check_first_adapters(source: Source, rollouts: Iterable[Selected]) -> None:
                 f"the LoRA adapter at {rollout.adapter} was overwritten after weight version 0, or was never saved. "
                 "Name that version's adapter with --weights 0=PATH."
             )
-
-
-# Says what a replay runs with, so that it never differs in silence from what was asked or recorded.
-
-
-# A replay passes these by itself, as `LLM` does the last.
-_SET_ANYWAY = {"model", "skip_tokenizer_init", "disable_log_stats"}
-
-
-def report_plan(job: Job, versions: set[int], withheld: list[str], reporter: Reporter) -> None:
-    """What the driver decided. `withheld` are the recorded arguments that only the user may pass again."""
-    if not job.server:
-        for sentence in [*_checkpoints(job, versions), *_arguments(job, withheld)]:
-            reporter.condition(sentence)
-    if not job.check_identity:
-        reporter.not_reproduced("a check that the weights are the recorded ones (--other-weights)")
-    for name in withheld:
-        reporter.not_reproduced(f"the engine argument {name} (it may name code: pass it with --set if you trust it)")
-
-
-def _checkpoints(job: Job, versions: set[int]) -> list[str]:
-    sentences = []
-    for location, group in groupby(sorted(versions), lambda version: job.weights.get(version, job.model)):
-        first, *later = group
-        sentences.append(f"Weight version{f's {first} to {later[-1]}' if later else f' {first}'}: {location}")
-    return sentences
-
-
-def _arguments(job: Job, withheld: list[str]) -> list[str]:
-    """The reference takes few of vLLM's arguments, and reports for itself those that matter."""
-    if job.backend != "vllm":
-        return []
-    recorded, sentences = job.recorded.arguments, []
-    if lost_its_arguments(job.recorded):
-        sentences.append(
-            "The recording does not say which arguments were set, so its resolved ones are used, as --pin."
-        )
-
-    changed = {name: value for name, value in job.arguments.items() if not name.isupper()}
-    changed = {name: value for name, value in changed.items() if recorded.get(name) != value}
-    if changed:
-        listed = ", ".join(format_setting(name, value) for name, value in sorted(scrub(changed).items()))
-        sentences.append(f"Arguments that the recording did not pass: {listed}.")
-    if left_out := sorted(recorded.keys() - job.arguments.keys() - _SET_ANYWAY | set(withheld)):
-        sentences.append(f"Recorded arguments that are left out: {', '.join(left_out)}.")
-    return sentences

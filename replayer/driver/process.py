@@ -18,10 +18,10 @@ import psutil
 
 from rolltape.replayer import worker
 from rolltape.replayer.driver.output import WRITING_LOCK
-from rolltape.replayer.driver.plan import Task, report_plan
+from rolltape.replayer.driver.plan import Task
 from rolltape.replayer.environments import prepare
-from rolltape.replayer.job import Job
-from rolltape.replayer.reports import Attempt, Reporter
+from rolltape.replayer.job import save
+from rolltape.replayer.reports import Attempt, Message, Reporter
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.secrets import scrub
 from rolltape.traces.storage.access import private
@@ -49,21 +49,30 @@ class Crash:
 
 
 def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | None:
-    job, python, variables = _launch_details(task)
+    python, variables = sys.executable, dict(os.environ)
+    if not task.job.server:
+        environment = prepare(task.engine)
+        python, variables = str(environment.python), environment.variables()
+        if environment.is_cpu_build:
+            # Compiling for a CPU takes minutes and a C++ compiler.
+            task = replace(task, job=replace(task.job, carried={"enforce_eager": True} | task.job.carried))
+    # A replay that is started from a recorded shell must not land in that recording.
+    variables.pop("ROLLTAPE_RECORD", None)
+
+    job = task.job
     reporter = Reporter(Path(job.output) / REPORTS_FOLDER / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl")
-    reporter.send("start", ids=job.ids)
-    report_plan(job, task.versions, task.withheld, reporter)
-    for name in task.scored_cold.intersection(job.ids):
-        reporter.not_reproduced("the prefix that they read from the cache of earlier weights", name)
+    task.report(reporter)
+
     # Not in the trace: the job and the engine's log may hold credentials.
     (cache_root() / "logs").mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=cache_root() / "logs"))
     job_file, log, attempt = folder / "job.json", folder / "engine.log", Attempt(reporter.path)
-    job.save(job_file)
+    save(job, job_file)
+
     command = [python, "-P", "-m", worker.__name__, str(job_file), str(reporter.path)]
     code = None
     try:
-        with _supervised(command, variables, log, Path(job.output) / WRITING_LOCK) as process:
+        with supervised(command, variables, log, Path(job.output) / WRITING_LOCK) as process:
             while code is None and not attempt.fatal:
                 with suppress(subprocess.TimeoutExpired):
                     code = process.wait(POLL_SECONDS)
@@ -73,31 +82,19 @@ def run_task(task: Task, tick: Callable[[], None] = lambda: None) -> Crash | Non
         job_file.unlink()
         if not code or attempt.fatal:
             shutil.rmtree(folder)
+
     if attempt.fatal:
         raise RolltapeError(attempt.fatal)
     if not code:
         return None
     if attempt.ready:
-        reporter.send("crashed")
+        reporter.send(Message("crashed"))
     when = "died" if attempt.ready else "failed to start"
-    return Crash(task, f"the engine {when}: {_last_words(log, code)}\nIts log is {log}", attempt.ready, code > 0)
-
-
-def _launch_details(task: Task) -> tuple[Job, str, dict[str, str]]:
-    job, python, variables = task.job, sys.executable, dict(os.environ)
-    if not job.server:
-        environment = prepare(task.engine)
-        python, variables = str(environment.python), environment.variables()
-        if environment.is_cpu_build:
-            # Compiling for a CPU takes minutes and a C++ compiler.
-            job = replace(job, carried={"enforce_eager": True} | job.carried)
-    # A replay that is started from a recorded shell must not land in that recording.
-    variables.pop("ROLLTAPE_RECORD", None)
-    return job, python, variables
+    return Crash(task, f"the engine {when}: {last_words(log, code)}\nIts log is {log}", attempt.ready, code > 0)
 
 
 @contextmanager
-def _supervised(
+def supervised(
     command: list[str], variables: dict[str, str], log: Path, lock_file: Path
 ) -> Iterator[subprocess.Popen[bytes]]:
     with (
@@ -141,13 +138,14 @@ def _wait_for_group(group: int) -> None:
         time.sleep(0.05)
 
 
-def _last_words(log: Path, code: int) -> str:
+def last_words(log: Path, code: int) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2**18))
         lines = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace")).splitlines()
     if code < 0:
         hint = ", which the system sends when memory runs out" if code == -signal.SIGKILL else ""
         return f"it was ended by signal {-code} ({signal.strsignal(-code)}){hint}."
+
     raised = [found[1] for line in lines if (found := _EXCEPTION.search(line))]
     # The front end only relays that the engine core has failed; the core's own exception comes before that.
     causes = [text for text in raised if not _RELAYED.search(text)] or raised

@@ -1,9 +1,12 @@
-"""Picks the rollouts to replay, keeping a few numbers about each and none of its tokens."""
+"""Picks the rollouts to run, keeping a few numbers about each and none of its tokens.
+
+A rollout may have read KV that others had cached under earlier weights, and comes out as recorded only if those run
+before it. A selection, a shard or a resumed replay may lack them, so they run too, as primers, and are then discarded.
+"""
 
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +17,9 @@ from rolltape.traces.columns import Array, lengths_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
+
+# vLLM caches whole blocks, whose size is a multiple of this.
+_BLOCK = 16
 
 
 class Selected(NamedTuple):
@@ -32,14 +38,16 @@ def select(trace: Trace, options: Options) -> dict[str, Selected]:
         matching = _matching(trace, options.where)
         wanted = matching if wanted is None else wanted & matching
     versions = set(options.weight_versions)
-    found = (
-        (name, rollout)
-        for name, rollout in _listed(trace)
-        if (wanted is None or name in wanted) and (not versions or versions.issuperset(rollout.versions or [0]))
-    )
-    if options.limit:
-        found = ((name, rollout) for name, rollout in found if not rollout.unreplayable)
-    selected = dict(islice(found, options.limit))
+
+    selected = {}
+    for name, rollout in _listed(trace):
+        is_wanted = wanted is None or name in wanted
+        is_in_versions = not versions or versions.issuperset(rollout.versions or [0])
+        if is_wanted and is_in_versions and not (options.limit and rollout.unreplayable):
+            selected[name] = rollout
+        if len(selected) == options.limit:
+            break
+
     if not selected:
         raise RolltapeError(f"no rollout of {trace.location} is selected. `rolltape info` shows what it holds.")
     return selected
@@ -51,10 +59,13 @@ def _listed(trace: Trace) -> Iterator[tuple[str, Selected]]:
         columns = [batch[name].to_pylist() for name in ("id", "group", "versions", "unreplayable", "lora")]
         adapters = {lora: json.loads(lora).get("path") for lora in set(columns[-1]) if lora}
         counts = [lengths_of(batch[name]).tolist() for name in ("token_ids", "prompt_token_ids")]
+
         for name, group, versions, why, lora, tokens, prompt in zip(*columns, *counts, strict=True):
             why = why or (not tokens and "they have no generated token") or (not prompt and "they have no prompt")
-            facts = group or name, tokens, tuple(versions or ()), why or None, adapters.get(lora)
-            yield name, Selected(chunk.source, *facts)
+            yield (
+                name,
+                Selected(chunk.source, group or name, tokens, tuple(versions or ()), why or None, adapters.get(lora)),
+            )
 
 
 def _matching(trace: Trace, condition: str) -> set[str]:
@@ -72,17 +83,9 @@ def _matching(trace: Trace, condition: str) -> set[str]:
         raise RolltapeError(f"--where takes a SQL condition on the view `rollouts`: {error}") from None
 
 
-# Which rollouts read KV that others had cached under earlier weights.
-#
-# Such a rollout comes out as recorded only if those others run before it. A selection, a shard or a resumed replay may
-# lack them, so they are run again as primers, and their results are discarded.
-
-
-# vLLM caches whole blocks, whose size is a multiple of this.
-_BLOCK = 16
-
-
 class Filler(NamedTuple):
+    """A rollout that put blocks into the prefix cache."""
+
     id: str
     versions: tuple[int, ...]
 
@@ -99,8 +102,10 @@ def stale_fillers(trace: Trace, source: Source) -> dict[str, set[Filler]]:
     updates = updates_in(source.events).values()
     if not any(details.get("prefix_cache_kept") and details.get("changed") is not False for details in updates):
         return {}
+
     prefixes = sorted(_prefixes(trace, source), key=lambda prefix: (prefix.time, len(prefix.read)))
     ever_read = {block for prefix in prefixes for block in prefix.read.tolist()}
+
     latest: dict[int, Filler] = {}
     found = {}
     for _, rollout, read, computed in prefixes:

@@ -1,4 +1,4 @@
-"""Engine environments: the current one, an existing one, or one that is built once and cached."""
+"""From a SPEC to a Python that has both the engine and rolltape, and the variables to run it with."""
 
 import os
 import re
@@ -8,21 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rolltape.replayer.environments import cache, libraries
-from rolltape.replayer.environments.overlay import overlay, overlay_for
+from rolltape.replayer.environments import cache, libraries, overlay
 from rolltape.replayer.environments.spec import Package, Server, is_reference, parse
 from rolltape.traces.errors import RolltapeError
-
-__all__ = ["Environment", "download_notice", "prepare"]
-
-
-# From a SPEC to a Python that has both the engine and rolltape, and the variables to run it with.
-
 
 # The user's own values win. The CPU back end would otherwise claim much of the machine's memory for its KV cache,
 # and need a C++ compiler for its sampler.
 _CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
-_BUILT_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1"}
 
 
 @dataclass(frozen=True)
@@ -38,11 +30,16 @@ class Environment:
         prepended = {"PATH": [self.python.parent], "PYTHONPATH": [self.overlay]}
         if (root / "pyvenv.cfg").exists():
             variables["VIRTUAL_ENV"] = str(root)
+
         if cache.is_built(root):
-            variables = _BUILT_DEFAULTS | variables
+            variables.setdefault("VLLM_NO_USAGE_STATS", "1")
+            # In a shared folder, releases overwrite each other's notes on a model, which take seconds to make again.
+            if os.access(root, os.W_OK):
+                variables.setdefault("VLLM_CACHE_ROOT", str(root / "vllm-cache"))
             if preloads := libraries.preloads(root):
                 variables = _CPU_DEFAULTS | variables
                 prepended["LD_PRELOAD"] = preloads
+
         for name, paths in prepended.items():
             variables[name] = os.pathsep.join(filter(None, [*map(str, paths), variables.get(name)]))
         return variables
@@ -54,7 +51,7 @@ def prepare(spec: str | None, say: Callable[[str], None] = lambda text: None) ->
     if isinstance(parsed, Server):
         raise RolltapeError(f"{parsed} is a running server, and nothing can be run inside it. Name an environment.")
     python = cache.obtain(parsed, say) / "bin" / "python" if isinstance(parsed, Package) else parsed.python
-    return Environment(python, *overlay_for(python, "transformers" if is_reference(parsed) else "vllm"))
+    return Environment(python, *overlay.overlay_for(python, "transformers" if is_reference(parsed) else "vllm"))
 
 
 def download_notice(spec: str | None) -> str | None:
@@ -66,18 +63,15 @@ def download_notice(spec: str | None) -> str | None:
     return f"{parsed.key} ({origin}): {cache.FOOTPRINT}"
 
 
-# The environment in which `rolltape record` runs a command.
-
-
 def recording_variables(spec: str | None, program: str, say: Callable[[str], None]) -> dict[str, str]:
-    """Without a SPEC, rolltape is lent to the program's own Python, or else to whichever one the program starts."""
+    """For `rolltape record`. Without a SPEC, rolltape is lent to the program's Python, or to any that it starts."""
     if spec:
         return prepare(spec, say).variables()
     if python := _python_of(Path(shutil.which(program) or program)):
         # One without vLLM may be a launcher.
         with suppress(RolltapeError, ValueError):
             return prepare(str(python), say).variables()
-    path = os.pathsep.join(filter(None, [str(overlay()), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(overlay.overlay()), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path}
 
 

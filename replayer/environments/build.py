@@ -42,6 +42,7 @@ def build(package: Package, directory: Path, lock: int, say: Callable[[str], Non
     if package.name == "transformers":
         install(str(package), cuda.torch_for_reference(), "accelerate", "peft", *_OURS)
         return
+
     options = cutoff(package, say)
     if not package.is_cpu_build:
         resolution = cuda.resolve_engine(package, options)
@@ -50,9 +51,11 @@ def build(package: Package, directory: Path, lock: int, say: Callable[[str], Non
     install("--no-deps", "--only-binary", ":all:", str(package))
     [site_packages] = directory.glob("lib/python*/site-packages")
     [engine] = distributions(path=[str(site_packages)])
+
     say(f"Installing the dependencies of {package.key}.")
     needed = [*requirements(engine, package.is_cpu_build), "setuptools", *_OURS]
     install(*installer.resolve(needed, options).options, *needed)
+
     if package.is_cpu_build:
         _answer_as_vllm(engine, site_packages)
         command = [sys.executable, "-P", "-m", libraries.__name__, str(directory / libraries.FOLDER)]

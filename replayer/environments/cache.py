@@ -18,7 +18,7 @@ _RECEIPT = "rolltape-built"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedEnvironment:
     name: str
     path: Path
     built: bool  # False while it is being built, or after that was interrupted
@@ -42,6 +42,7 @@ def obtain(package: Package, say: Callable[[str], None]) -> Path:
     if directory := find(package):
         check_built(package, directory, say)
         return directory
+
     package = resolve(package)
     directory = _root() / package.key
     with locked(_lock(directory), lambda: say(f"Waiting for another process to build {package.key}.")) as lock:
@@ -58,8 +59,8 @@ def obtain(package: Package, say: Callable[[str], None]) -> Path:
     return directory
 
 
-def entries() -> list[Entry]:
-    return [Entry(path.name, path, is_built(path), _size(path)) for path in _directories()]
+def entries() -> list[CachedEnvironment]:
+    return [CachedEnvironment(path.name, path, is_built(path), _size(path)) for path in _directories()]
 
 
 def remove(name: str) -> Path:

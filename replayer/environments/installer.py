@@ -1,4 +1,4 @@
-"""Runs uv, which follows the user's own index settings."""
+"""Runs uv, with the user's own index settings. uv reads none of pip's, so pip's index is lent to it."""
 
 import configparser
 import os
@@ -31,6 +31,9 @@ _UNASKED = {
     r"401\s+Unauthorized|403\s+Forbidden": "A package index refuses access. Put its login in ~/.netrc or in its URL.",
     r"error\s+sending\s+request": "A package index cannot be reached. Check the network, or set UV_DEFAULT_INDEX.",
 }
+# pip's option, and the variable under which uv takes it. Extra indexes are left out: pip takes the newest release from
+# any of them, but uv would prefer them to the main one, and could install another torch.
+_LENT = {"index-url": "UV_DEFAULT_INDEX", "cert": "SSL_CERT_FILE", "trusted-host": "UV_INSECURE_HOST"}
 
 
 class NoSolution(RolltapeError):
@@ -126,14 +129,6 @@ def releases_between(name: str, first: Version, last: Version) -> list[Version]:
     return sorted(found, reverse=first > last)
 
 
-# Lends pip's package index to uv, which reads none of pip's settings.
-
-
-# pip's option, and the variable under which uv takes it. Extra indexes are left out: pip takes the newest release from
-# any of them, but uv would prefer them to the main one, and could install another torch.
-_LENT = {"index-url": "UV_DEFAULT_INDEX", "cert": "SSL_CERT_FILE", "trusted-host": "UV_INSECURE_HOST"}
-
-
 def mirror_variables() -> dict[str, str]:
     """Empty unless pip has been given an index and uv has not."""
     options = _pip_options()
@@ -149,11 +144,13 @@ def _pip_options() -> dict[str, str]:
     except (configparser.Error, UnicodeError):
         # pip itself refuses to run with such a file, so it describes no working index.
         parser.clear()
+
     sections = [parser[name] for name in ("global", "install") if parser.has_section(name)]
     options = {name.replace("_", "-"): value for section in sections for name, value in section.items()}
-    return options | {
-        name: value for name in _LENT if (value := os.environ.get(f"PIP_{name.upper().replace('-', '_')}"))
-    }
+    for name in _LENT:
+        if value := os.environ.get("PIP_" + name.upper().replace("-", "_")):
+            options[name] = value
+    return options
 
 
 def _pip_files() -> list[Path]:

@@ -80,6 +80,7 @@ def parse(spec: str | None) -> Spec:
         return _wheel(spec)
     if re.match("https?://", spec):
         return _server(spec)
+
     path = Path(spec).expanduser().absolute()
     # Not resolved: a venv's Python is a link to one that lacks the venv's packages.
     for python in (path / "bin" / "python", path):
@@ -110,6 +111,7 @@ def _wheel(location: str) -> Package:
         location = str(file)
         if not file.is_file():
             raise RolltapeError(f"there is no wheel at {file}. Check the path.")
+
     try:
         name, version, _, _ = parse_wheel_filename(file.name)
     except InvalidWheelFilename:

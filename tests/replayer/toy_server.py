@@ -1,6 +1,7 @@
 """A stand-in for a vLLM server, with a toy model, for faults that a real one cannot be made to show on cue."""
 
 import json
+import socket
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -39,6 +40,7 @@ class Toy(ThreadingHTTPServer):
     processed = False
     processes_prompts = False
     key = None
+    moved_to = None
     max_model_len = 100
     has_logprob_token_ids = False
 
@@ -47,6 +49,7 @@ class Toy(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.asked = []  # the number of each rollout that was asked for, which its prompt starts with
         self.bodies = []
+        self.last_request = None  # its path and headers
         self.before = lambda number: None  # may block, or return a status to fail with
 
     def is_invalid(self, body):
@@ -87,10 +90,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(status, None if status else self.server.complete(body))
 
     def _answer(self, status, content):
+        self.server.last_request = self.path, self.headers
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             status = 401
         with suppress(ConnectionError):
-            self.send_response(status or 200)
+            self.send_response(307 if self.server.moved_to else status or 200)
+            if self.server.moved_to:
+                self.send_header("Location", self.server.moved_to + self.path)
             self.end_headers()
             self.wfile.write(json.dumps({"error": {"message": "too long: 99"}} if status else content).encode())
 
@@ -104,3 +110,11 @@ def serving():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@contextmanager
+def refusing():
+    """The URL of a port that is held, so that nothing else can listen there."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"

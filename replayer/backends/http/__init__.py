@@ -17,6 +17,7 @@ def run(job: Job, reporter: Reporter) -> None:
     assert job.server
     client = Client(job.server, HttpSettings.of(job.settings))
     server = describe(client, job.model)
+
     limit = client.settings.prompt_logprobs_limit
     if job.mode == "score" and any(len(r.prompt_token_ids) + len(r.token_ids) > limit for r in job.rollouts()):
         reporter.condition(
@@ -24,6 +25,7 @@ def run(job: Job, reporter: Reporter) -> None:
             "If it has room, pass --set prompt_logprobs_limit=N."
         )
     reporter.ready()
+
     replay = partial(regenerate if job.mode == "free" else score, server, top_k=job.top_k, reporter=reporter)
     with Results(job.output, server.engine) as results:
         for finished in _concurrently(replay, job.rollouts(), client.settings.concurrency):
@@ -42,5 +44,10 @@ def _concurrently(
     """Yields what has finished, at least once a second. Reads no further ahead than the requests in flight."""
     with ThreadPoolExecutor(limit) as pool:
         running: dict[Future[Rollout], Rollout] = {}
-        while running := running | {pool.submit(replay, one): one for one in islice(rollouts, limit - len(running))}:
-            yield [(running.pop(one), one) for one in wait(running, FLUSH_SECONDS, FIRST_COMPLETED).done]
+        while True:
+            for rollout in islice(rollouts, limit - len(running)):
+                running[pool.submit(replay, rollout)] = rollout
+            if not running:
+                return
+            finished, _ = wait(running, FLUSH_SECONDS, FIRST_COMPLETED)
+            yield [(running.pop(future), future) for future in finished]

@@ -1,4 +1,7 @@
-"""JSON requests with retries. The API key comes from VLLM_API_KEY, as the server's own does."""
+"""Reaches a running server, and finds out what it serves and, by experiment, what its logprobs mean.
+
+The API key comes from VLLM_API_KEY, as the server's own does.
+"""
 
 import json
 import math
@@ -6,12 +9,12 @@ import os
 import re
 import sys
 import threading
-import time
 from dataclasses import dataclass, field, fields
-from http.client import HTTPException
 from typing import Any, Self
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
 
 from rolltape.replayer.backends import sampling
 from rolltape.traces.engine import Engine
@@ -19,6 +22,14 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
 
+# Every field is sent: the server would fill in the others from the model's generation_config.json.
+NEUTRAL = sampling.NEUTRAL | {"temperature": 1}
+# The most alternatives that a server returns, unless it was started with another --max-logprobs.
+MAX_LOGPROBS = 20
+_TRIAL_WIDTH = 5
+_TRIAL = {"prompt": [1, 2, 3], "max_tokens": 1, "logprobs": _TRIAL_WIDTH, "prompt_logprobs": _TRIAL_WIDTH}
+# Fields of newer servers, each with a value of the wrong type.
+_MALFORMED = {"logprob_token_ids": "none", "bad_words": 0, "structured_outputs": {"regex": 0}}
 _UNAVAILABLE = {408, 429, 502, 503, 504}
 
 
@@ -51,56 +62,67 @@ class HttpSettings:
         return cls(**given)
 
 
-@dataclass(frozen=True)
 class Client:
-    url: str
-    settings: HttpSettings
+    def __init__(self, url: str, settings: HttpSettings) -> None:
+        self.url = url
+        self.settings = settings
+
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("VLLM_API_KEY", "").strip():
+            # urllib3 drops this header on a redirect to another host.
+            headers["Authorization"] = f"Bearer {key}"
+        retries = urllib3.Retry(
+            settings.retries,
+            allowed_methods=None,
+            status_forcelist={*_UNAVAILABLE, *range(500, 600)},
+            backoff_factor=0.25,
+            raise_on_status=False,
+        )
+        self._pool = _pool(
+            url, headers=headers, retries=retries, timeout=settings.timeout, maxsize=settings.concurrency
+        )
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        data = json.dumps(body).encode() if body else None
-        request = Request(self.url + path, data, {"Content-Type": "application/json"})
-        if key := os.environ.get("VLLM_API_KEY", "").strip():
-            # Unredirected: the key goes to the named server alone.
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        for attempt in range(self.settings.retries + 1):
-            time.sleep(attempt and min(30, 0.125 * 2**attempt))
-            try:
-                with urlopen(request, timeout=self.settings.timeout) as response:
-                    return json.load(response)
-            except HTTPError as error:
-                failure = self._failure(error)
-                if error.code < 500 and error.code not in _UNAVAILABLE:
-                    break
-            except (OSError, HTTPException) as error:
-                reason = getattr(error, "reason", error)
-                failure = RolltapeError(f"cannot reach {self.url}: {reason}. Check that the server is up.")
-            except ValueError:
-                raise RolltapeError(f"{self.url}{path} does not answer in JSON. Give a vLLM server's URL.") from None
-        raise failure
+        try:
+            response = self._pool.request(
+                "POST" if body else "GET", self.url + path, body=json.dumps(body) if body else None
+            )
+        except urllib3.exceptions.HTTPError as error:
+            reason = getattr(error, "reason", error)
+            raise RolltapeError(
+                f"cannot reach {self.url}: {reason.__context__ or reason}. Check that the server is up."
+            ) from None
+        if response.status >= 300:
+            raise self._failure(response.status, response.data[:4096].decode(errors="replace"))
 
-    def _failure(self, error: HTTPError) -> Exception:
-        if error.code in (401, 403):
-            return RolltapeError(f"{self.url} refuses the request ({error.code}). Put its API key in VLLM_API_KEY.")
-        if error.code in _UNAVAILABLE:
-            return RolltapeError(f"{self.url} stays unavailable ({error.code}). Try --set concurrency=4, or later.")
-        text = error.read(4096).decode(errors="replace")
+        try:
+            return json.loads(response.data)
+        except ValueError:
+            raise RolltapeError(f"{self.url}{path} does not answer in JSON. Give a vLLM server's URL.") from None
+
+    def _failure(self, status: int, text: str) -> Exception:
+        if status in (401, 403):
+            return RolltapeError(f"{self.url} refuses the request ({status}). Put its API key in VLLM_API_KEY.")
+        if status in _UNAVAILABLE:
+            return RolltapeError(f"{self.url} stays unavailable ({status}). Try --set concurrency=4, or later.")
+
         message = re.search(r'"message": ?"((?:[^"\\]|\\.)*)', text)
         # Without numbers, so that equal refusals are counted together.
         said = re.sub(r"\d+", "N", scrub(message[1] if message else text))[:200]
-        return Refused(f"the server answered {error.code}: {said}", error.code)
+        return Refused(f"the server answered {status}: {said}", status)
 
 
-# Finds out what a server serves and, by experiment, what its logprobs mean.
+def _pool(url: str, **options: Any) -> urllib3.PoolManager:
+    """urllib3 does not read http_proxy and no_proxy by itself."""
+    target = urlsplit(url)
+    proxy = getproxies().get(target.scheme)
+    if not proxy or proxy_bypass(target.netloc):
+        return urllib3.PoolManager(**options)
 
-
-# Every field is sent: the server would fill in the others from the model's generation_config.json.
-NEUTRAL = sampling.NEUTRAL | {"temperature": 1}
-# The most alternatives that a server returns, unless it was started with another --max-logprobs.
-MAX_LOGPROBS = 20
-_PROBE_WIDTH = 5
-_PROBE = {"prompt": [1, 2, 3], "max_tokens": 1, "logprobs": _PROBE_WIDTH, "prompt_logprobs": _PROBE_WIDTH}
-# Fields of newer servers, each with a value of the wrong type.
-_MALFORMED = {"logprob_token_ids": "none", "bad_words": 0, "structured_outputs": {"regex": 0}}
+    login, _, address = proxy.split("://")[-1].rpartition("@")
+    scheme = "https" if proxy.startswith("https:") else "http"
+    headers = urllib3.make_headers(proxy_basic_auth=unquote(login) or None)
+    return urllib3.ProxyManager(f"{scheme}://{address}", proxy_headers=headers, **options)
 
 
 @dataclass(frozen=True)
@@ -125,7 +147,7 @@ class ServedModel:
         """A server ignores a field that it does not know, but refuses a malformed one that it does."""
         if name not in self._fields:
             try:
-                _complete(self.client, self.served_as, _PROBE | {name: _MALFORMED[name]})
+                _complete(self.client, self.served_as, _TRIAL | {name: _MALFORMED[name]})
                 self._fields[name] = False
             except Refused as refusal:
                 self._fields[name] = refusal.is_malformed
@@ -153,13 +175,15 @@ def describe(client: Client, model: str) -> ServedModel:
             served = ", ".join(card["id"] for card in cards)
             raise RolltapeError(f"{client.url} serves {served}, not {model}. If it is the same model, pass --model.")
         version = str(client.call("/version")["version"])
-        plain, hot = (_complete(client, card["id"], _PROBE | {"temperature": heat}) for heat in (1.0, 2.0))
+        plain, hot = (_complete(client, card["id"], _TRIAL | {"temperature": heat}) for heat in (1.0, 2.0))
         sampled = [list(choice["logprobs"]["top_logprobs"][0].values()) for choice in (plain, hot)]
         prompted = [[entry["logprob"] for entry in choice["prompt_logprobs"][-1].values()] for choice in (plain, hot)]
     except (Refused, LookupError, TypeError) as error:
         raise RolltapeError(f"{client.url} does not answer as a vLLM server with logprobs does: {error}") from None
+
     if sum(math.exp(min(value, 1)) for value in sampled[0]) > 1.01:
         raise RolltapeError(f"{client.url} reports logits. Start it with --logprobs-mode processed_logprobs.")
+
     mode = "processed_logprobs" if _flattens(*sampled) else "raw_logprobs"
     engine = Engine(name="vllm", version=version, model=card.get("root") or card["id"], logprobs_mode=mode)
     # An adapter's card does not say.
@@ -169,7 +193,7 @@ def describe(client: Client, model: str) -> ServedModel:
 
 def _flattens(plain: list[float], hot: list[float]) -> bool:
     """Twice the temperature halves the gaps between logprobs that include it."""
-    before, after = (max(values) - sorted(values)[-_PROBE_WIDTH] for values in (plain, hot))
+    before, after = (max(values) - sorted(values)[-_TRIAL_WIDTH] for values in (plain, hot))
     return after < 0.75 * before
 
 

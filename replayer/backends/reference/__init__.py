@@ -1,4 +1,7 @@
-"""The trainer's view: transformers, and a full-vocabulary log-softmax after temperature."""
+"""The reference: transformers, and a full-vocabulary log-softmax after temperature, as a trainer computes it.
+
+This file says which model is loaded, and how. It needs no torch.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -7,18 +10,6 @@ from typing import Any
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
 from rolltape.traces.errors import RolltapeError
-
-
-def run(job: Job, reporter: Reporter) -> None:
-    settings = settings_of(job, reporter)
-    # Only now: torch takes seconds to import, and the rest of this package is also used where there is none.
-    from rolltape.replayer.backends.reference.replay import replay
-
-    replay(job, settings, reporter)
-
-
-# Which model the reference loads, and how.
-
 
 SETTINGS = ["attn_implementation", "dtype", "head_dtype", "hf_overrides", "revision", "tokenizer", "trust_remote_code"]
 # Never taken from a trace. The dtype is the reference's own choice, and the other two can name code to download.
@@ -48,6 +39,14 @@ class ModelSettings:
     checkpoint: str | None = None
 
 
+def run(job: Job, reporter: Reporter) -> None:
+    settings = settings_of(job, reporter)
+    # Only now: torch takes seconds to import, and the rest of this package is also used where there is none.
+    from rolltape.replayer.backends.reference.replay import replay
+
+    replay(job, settings, reporter)
+
+
 def settings_of(job: Job, reporter: Reporter) -> ModelSettings:
     if job.mode == "free":
         raise RolltapeError("transformers only scores the recorded tokens. Use --mode forced, or a vLLM engine.")
@@ -57,6 +56,7 @@ def settings_of(job: Job, reporter: Reporter) -> ModelSettings:
         raise RolltapeError('hf_overrides must be a JSON object, such as {"rope_theta": 10000}.')
     if not isinstance(job.settings.get("attn_implementation") or "", str):
         raise RolltapeError("attn_implementation must be a name, such as sdpa or eager.")
+
     changed = [name for name, value in job.carried.items() if value not in (None, False, "auto")]
     if lacking := sorted(filter(_CHANGES_THE_MODEL.fullmatch, changed)):
         reporter.not_reproduced(f"the engine arguments that transformers does not take ({', '.join(lacking)})")

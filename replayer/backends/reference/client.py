@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from rolltape.replayer.backends.reference import ModelSettings
+from rolltape.replayer.backends.reference.batching import TokenSpan
 from rolltape.replayer.backends.reference.sketch import Sketch
 from rolltape.replayer.environments import download_notice, prepare
-from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.text import printable
 
@@ -35,7 +35,7 @@ class Reference(ExitStack):
             self._facts[repr(settings)] = self._ask(settings, [])
         return self._facts[repr(settings)]
 
-    def sketches(self, settings: ModelSettings, spans: Sequence[tuple[Array, int]]) -> list[Sketch]:
+    def sketches(self, settings: ModelSettings, spans: Sequence[TokenSpan]) -> list[Sketch]:
         """For each span of token ids, the distributions behind those from the given index on."""
         keys = [(repr(settings), ids.astype(np.int32).tobytes(), first) for ids, first in spans]
         if new := {key: span for key, span in zip(keys, spans, strict=True) if key not in self._sketches}:
@@ -52,6 +52,7 @@ class Reference(ExitStack):
         request = {"settings": asdict(settings), "spans": spans, "output": str(self._scratch / "sketch.npz")}
         if process.poll() is None:
             print(json.dumps(request), file=process.stdin, flush=True)
+
         if not (line := process.stdout.readline()):
             last = (self._scratch / "log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise RolltapeError(f"the reference stopped with exit code {process.wait()}. {last}")
@@ -64,7 +65,8 @@ class Reference(ExitStack):
         if notice := download_notice("transformers"):
             self._say(f"First use of {notice}. To go without, pass --no-model.")
         environment = prepare("transformers", say=self._say)
-        self._say(f"Loading {printable(settings.model)} in transformers, as a third opinion.")
+        self._say(f"Loading {printable(settings.model)} in transformers, as the reference.")
+
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rolltape-")))
         process = subprocess.Popen(
             [environment.python, "-P", "-m", "rolltape.replayer.backends.reference.service"],

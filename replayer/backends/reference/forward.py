@@ -1,4 +1,4 @@
-"""Computes the logits behind generated tokens, a few rows at a time. Runs inside the reference's environment."""
+"""Computes the logits behind generated tokens, a few rows at a time, and scores them as a trainer does."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from rolltape.replayer.backends.logits import read_scores
-from rolltape.replayer.backends.reference.batching import Tree, build_tree
+from rolltape.replayer.backends.reference.batching import TokenSpan, Tree, build_tree
 from rolltape.replayer.backends.reference.model import to_device
 from rolltape.traces.columns import Array, offsets_of
 
@@ -27,22 +27,43 @@ ALONE = range(1024, 16_384)
 HEAD_VALUES = 2**25
 _TOKEN_BY_TOKEN = ["self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
 
-# Token ids, and the index of the first one to predict.
-Span = tuple[Array, int]
+
+@torch.inference_mode()  # type: ignore[untyped-decorator]
+def score(
+    model: Any, spans: Sequence[TokenSpan], temperatures: Sequence[float], top_k: int, advance: Callable[[int], None]
+) -> list[dict[str, Array]]:
+    """For each span, the per-token fields of a `Rollout`. `advance` is told how many more tokens are done."""
+    lengths = [len(ids) - first for ids, first in spans]
+    targets = np.concatenate([ids[first:] for ids, first in spans])
+    divisors = np.repeat(np.array(temperatures, np.float32), lengths)
+
+    fields: dict[str, Array] = {}
+    for numbers, logits in logits_of(model, spans):
+        logits /= torch.as_tensor(divisors[numbers, None], device=logits.device)
+        for name, values in read_scores(logits, targets[numbers], top_k).items():
+            if name not in fields:
+                fields[name] = np.empty((len(targets), *values.shape[1:]), values.dtype)
+            fields[name][numbers] = values
+        advance(len(numbers))
+
+    split = [np.split(values, np.cumsum(lengths)[:-1]) for values in fields.values()]
+    return [dict(zip(fields, values, strict=True)) for values in zip(*split, strict=True)]
 
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
-def logits_of(model: Any, spans: Sequence[Span]) -> Iterator[tuple[Array, Any]]:
+def logits_of(model: Any, spans: Sequence[TokenSpan]) -> Iterator[tuple[Array, Any]]:
     """Yields float32 logits, with the numbers of the tokens that they predict, counted through all spans."""
     starts = offsets_of(np.array([len(ids) - first for ids, first in spans], np.int64))
     alone = np.ones(len(spans), bool)
     if _can_share(model, max(len(ids) for ids, _ in spans)):
         shares = build_tree([ids[:-1] for ids, _ in spans]).shares()
         alone = (shares < 0.02) & [len(ids) in ALONE for ids, _ in spans]
+
     if together := np.flatnonzero(~alone).tolist():
         tree = build_tree([spans[index][0][:-1] for index in together])
         nodes = np.concatenate([path[spans[index][1] - 1 :] for index, path in zip(together, tree.paths, strict=True)])
         yield from _tree_logits(model, tree, nodes, np.flatnonzero(np.repeat(~alone, np.diff(starts))))
+
     for index in np.flatnonzero(alone).tolist():
         ids, first = spans[index]
         input_ids, rows = to_device(model, ids[None, :-1]), np.arange(first - 1, len(ids) - 1)
@@ -75,8 +96,10 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array, numbers: Array) -> Iterat
     # transformers renamed this argument.
     cache_name = "cache" if "cache" in inspect.signature(model.get_decoder().forward).parameters else "past_key_values"
     window, most = WINDOW[model.device.type], PASS[model.device.type]
-    if not can_attend_by_window(model):
+    # Eager attention is each model's own function, which cannot be wrapped to attend by window.
+    if model.config.get_text_config()._attn_implementation != "sdpa":
         window = most = min(4 * window, most)
+
     for start, end in tree.windows(most, 0, len(tree.ends)):
         keys = np.concatenate([cached, np.arange(start, end)])
         kept = np.flatnonzero(tree.ends[keys] > end)
@@ -89,10 +112,12 @@ def _tree_logits(model: Any, tree: Tree, nodes: Array, numbers: Array) -> Iterat
         }
         if len(cached) or len(kept):
             inputs |= {"use_cache": True, cache_name: cache}
+
         wanted = slice(*np.searchsorted(nodes, [start, end]))
         with attention.by_window():
             output = _body(model, nodes[wanted] - start, **inputs)
         yield from _head(model, inputs["input_ids"], output, nodes[wanted] - start, numbers[wanted])
+
         if not len(kept):
             cache = DynamicCache()
         elif len(kept) < len(keys):
@@ -134,22 +159,15 @@ def _head(model: Any, input_ids: Any, output: Any, rows: Array, numbers: Array) 
         yield numbers[start : start + size], logits[0].float()
 
 
-# Attention over a prefix tree, in which a token sees only its ancestors. Runs inside the reference's environment.
-
-
-def can_attend_by_window(model: Any) -> bool:
-    """Eager attention is each model's own function, which cannot be wrapped."""
-    return bool(model.config.get_text_config()._attn_implementation == "sdpa")
-
-
 class TreeAttention:
-    """For one pass over consecutive windows of nodes. `keys` are the nodes in the cache, and then the windows' own."""
+    """A token sees only its ancestors. `keys` are the nodes in the cache, and then those of one pass's windows."""
 
     def __init__(self, model: Any, tree: Tree, windows: list[tuple[int, int]], keys: Array) -> None:
         first, ends = windows[0][0], tree.ends[keys]
         query, key, end = (to_device(model, nodes) for nodes in (keys[keys >= first, None], keys, ends))
         self.mask = torch.zeros(1, 1, len(query), len(key), dtype=model.dtype, device=model.device)
         self.mask.masked_fill_((key > query) | (query >= end), torch.finfo(model.dtype).min)
+
         self._windows = []
         for start, stop in windows if len(windows) > 1 else ():
             rows, seen = slice(start - first, stop - first), np.flatnonzero((keys < stop) & (ends > start))
@@ -179,32 +197,10 @@ class TreeAttention:
         # A model may have added to the mask, or have more to say about each pair of tokens.
         if not self._windows or attention_mask is not self.mask or rest.get("position_bias") is not None:
             return attend(module, query, key, value, attention_mask, **rest)
+
         rest.pop("is_causal", None)
         outputs = [
             attend(module, query[:, :, rows], key[:, :, seen], value[:, :, seen], mask, is_causal=mask is None, **rest)
             for rows, seen, mask in self._windows
         ]
         return torch.cat([output for output, _ in outputs], 1), None
-
-
-# Scores rollouts as a trainer does. Runs inside the reference's environment.
-
-
-@torch.inference_mode()  # type: ignore[untyped-decorator]
-def score(
-    model: Any, spans: Sequence[Span], temperatures: Sequence[float], top_k: int, advance: Callable[[int], None]
-) -> list[dict[str, Array]]:
-    """For each span, the per-token fields of a `Rollout`. `advance` is told how many more tokens are done."""
-    lengths = [len(ids) - first for ids, first in spans]
-    targets = np.concatenate([ids[first:] for ids, first in spans])
-    divisors = np.repeat(np.array(temperatures, np.float32), lengths)
-    fields: dict[str, Array] = {}
-    for numbers, logits in logits_of(model, spans):
-        logits /= torch.as_tensor(divisors[numbers, None], device=logits.device)
-        for name, values in read_scores(logits, targets[numbers], top_k).items():
-            if name not in fields:
-                fields[name] = np.empty((len(targets), *values.shape[1:]), values.dtype)
-            fields[name][numbers] = values
-        advance(len(numbers))
-    split = [np.split(values, np.cumsum(lengths)[:-1]) for values in fields.values()]
-    return [dict(zip(fields, values, strict=True)) for values in zip(*split, strict=True)]

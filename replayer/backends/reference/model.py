@@ -12,12 +12,11 @@ from rolltape.recorder.worker.digests import embedding_digest, part_digests
 from rolltape.replayer.backends.reference import ModelSettings
 from rolltape.replayer.checkpoints import is_adapter
 from rolltape.traces.columns import Array
+from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.identity import tokenizer_digest
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_DTYPES = {"float32": torch.float32, "float": torch.float32, "bfloat16": torch.bfloat16}
-_DTYPES |= {"float16": torch.float16, "half": torch.float16}
 # What transformers needs for a quantized checkpoint. Some of these compile kernels, so none is installed unasked.
 _QUANTIZERS = {"awq": "gptqmodel", "gptq": "gptqmodel optimum", "compressed-tensors": "compressed-tensors"}
 _UNQUANTIZED = "Name the unquantized model with --model"
@@ -76,10 +75,8 @@ def load_model(settings: ModelSettings) -> Any:
 def auto_class(config: Any) -> Any:
     """Some models that also read images, such as Qwen-VL and Mistral 3, have no class for text alone."""
     kind = type(config)
-    if (
-        kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    ):
+    has_text_class = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not has_text_class and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -94,6 +91,7 @@ def load_config(settings: ModelSettings) -> Any:
         )
     except (OSError, ValueError, ImportError) as error:
         raise _unloadable(settings.model, error) from error
+
     overrides = dict(settings.hf_overrides)
     if isinstance(overrides.get("text_config"), dict):
         overrides |= overrides.pop("text_config")
@@ -178,14 +176,10 @@ def to_device(model: Any, indices: Array) -> Any:
     return torch.as_tensor(indices.astype("int64"), device=model.device)
 
 
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _dtype(name: str | None) -> Any:
-    if name not in _DTYPES:
-        raise RolltapeError(f"unknown dtype {name!r}. Use float32, bfloat16 or float16.")
-    return _DTYPES[name]
+def _dtype(spelled: str | None) -> Any:
+    if (name := dtype_name(str(spelled))) not in ("float32", "bfloat16", "float16"):
+        raise RolltapeError(f"unknown dtype {spelled!r}. Use float32, bfloat16 or float16.")
+    return getattr(torch, name)
 
 
 def _lacks_package(name: str, config: Any, error: ImportError) -> RolltapeError:

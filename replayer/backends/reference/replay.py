@@ -16,48 +16,45 @@ from rolltape.replayer.backends.identity import report_engine
 from rolltape.replayer.backends.reference import ModelSettings
 from rolltape.replayer.backends.reference.batching import Piece, batches_of, pieces_of
 from rolltape.replayer.backends.reference.forward import PASS, score
-from rolltape.replayer.backends.reference.model import (
-    DEVICE,
-    dtype_name,
-    load_model,
-    model_digests,
-    unscorable,
-    vocabulary_digest,
-)
+from rolltape.replayer.backends.reference.model import DEVICE, load_model, model_digests, unscorable, vocabulary_digest
 from rolltape.replayer.backends.results import Results
 from rolltape.replayer.backends.sampling import NEUTRAL, temperature_of
 from rolltape.replayer.checkpoints import is_adapter
 from rolltape.replayer.gpus import find_gpus
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
+from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.rollout import Rollout
 from rolltape.traces.secrets import scrub
 
 _BATCH_PASSES = 4
+_MASKS = ["logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "structured_outputs"]
 
 
 def replay(job: Job, settings: ModelSettings, reporter: Reporter) -> None:
     _check_device()
     tokenizer = vocabulary_digest(settings)
     identity.check_tokenizer(job, settings.tokenizer or settings.model, tokenizer)
+
     with ExitStack() as stack:
         results = None
         for checkpoint, by_version in _plan(job, reporter).items():
             model = load_model(replace(settings, checkpoint=checkpoint))
             for sentence in _check_weights(job, model, settings, checkpoint or settings.model, list(by_version)):
                 reporter.condition(sentence)
-            ids = [name for names in by_version.values() for name in names]
-            part = _Part(replace(job, ids=ids), model, checkpoint, reporter)
+
             if results is None:
                 engine = _describe(model, settings, tokenizer)
                 results = stack.enter_context(Results(job.output, engine))
                 report_engine(engine, job, reporter)
                 reporter.ready()
-            part.run(results)
+
+            ids = [name for names in by_version.values() for name in names]
+            _replay_part(replace(job, ids=ids), model, checkpoint, results, reporter)
             # Freed before the next checkpoint is loaded.
-            del model, part
+            del model
 
 
 def _check_device() -> None:
@@ -110,8 +107,8 @@ def _checkpoint(job: Job, piece: Piece) -> str | None:
 def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Engine:
     arguments = {name: value for name, value in vars(settings).items() if value and value != "auto"}
     model_config = {
-        "dtype": dtype_name(model.dtype),
-        "head_dtype": dtype_name(model.get_output_embeddings().weight.dtype),
+        "dtype": dtype_name(str(model.dtype)),
+        "head_dtype": dtype_name(str(model.get_output_embeddings().weight.dtype)),
         "hf_config": model.config.to_dict(),
     }
     worker = {"attention_backend": model.config.get_text_config()._attn_implementation}
@@ -121,7 +118,7 @@ def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Eng
         version=transformers.__version__,
         model=scrub(settings.model),
         tokenizer=scrub(settings.tokenizer or settings.model),
-        dtype=dtype_name(model.dtype),
+        dtype=dtype_name(str(model.dtype)),
         device=DEVICE,
         tokenizer_digest=tokenizer,
         weights_digest=embedding,
@@ -132,44 +129,37 @@ def _describe(model: Any, settings: ModelSettings, tokenizer: str | None) -> Eng
     )
 
 
-class _Part:
-    """The pieces of a job that one checkpoint scores."""
+def _replay_part(job: Job, model: Any, checkpoint: str | None, results: Results, reporter: Reporter) -> None:
+    """Scores the pieces of a job that were sampled under this checkpoint."""
 
-    def __init__(self, job: Job, model: Any, checkpoint: str | None, reporter: Reporter) -> None:
-        self.job, self.model, self.checkpoint, self.reporter = job, model, checkpoint, reporter
-
-    def run(self, results: Results) -> None:
-        pieces = (piece for rollout in self.job.rollouts() for piece in pieces_of(rollout) if self._takes(piece))
-        for batch in batches_of(pieces, _BATCH_PASSES * PASS[DEVICE]):
-            top_k = max(map(self._top_k, (piece.rollout for piece in batch)))
-            temperatures = [temperature_of(piece.rollout.sampling) for piece in batch]
-            scored = score(self.model, [piece.span for piece in batch], temperatures, top_k, self.reporter.progress)
-            for piece, fields in zip(batch, scored, strict=True):
-                top = {name: fields.pop(name) for name in ("top_ids", "top_logprobs") if top_k}
-                kept = self._top_k(piece.rollout)
-                fields |= {name: values[:, :kept] for name, values in top.items() if kept}
-                results.add_scores(piece.rollout, piece.start, fields, cached_tokens=0)
-                if piece.start == 0:
-                    self._report_omissions(piece.rollout)
-            results.flush_if_due()
-
-    def _takes(self, piece: Piece) -> bool:
-        if _checkpoint(self.job, piece) != self.checkpoint:
+    def is_taken(piece: Piece) -> bool:
+        if _checkpoint(job, piece) != checkpoint:
             return False
-        if why := unscorable(self.model, *piece.span):
-            self.reporter.skip(piece.rollout.id, why)
+        if why := unscorable(model, *piece.span):
+            reporter.skip(piece.rollout.id, why)
         return not why
 
-    def _top_k(self, rollout: Rollout) -> int:
-        return rollout.top_k if self.job.top_k is None else self.job.top_k
+    pieces = (piece for rollout in job.rollouts() for piece in pieces_of(rollout) if is_taken(piece))
+    for batch in batches_of(pieces, _BATCH_PASSES * PASS[DEVICE]):
+        widths = [piece.rollout.top_k if job.top_k is None else job.top_k for piece in batch]
+        temperatures = [temperature_of(piece.rollout.sampling) for piece in batch]
+        scored = score(model, [piece.span for piece in batch], temperatures, max(widths), reporter.progress)
 
-    def _report_omissions(self, rollout: Rollout) -> None:
-        applied = [name for name, neutral in NEUTRAL.items() if rollout.sampling.get(name) not in (None, 0, neutral)]
-        applied += [name for name in ("logit_bias", "allowed_token_ids", "bad_words") if rollout.sampling.get(name)]
-        applied += [name for name in ("min_tokens", "structured_outputs") if rollout.sampling.get(name)]
-        if applied:
-            self.reporter.not_reproduced(f"{', '.join(applied)} (a trainer applies only the temperature)", rollout.id)
-        if rollout.sampling.get("temperature") is None:
-            self.reporter.not_reproduced("a known temperature (scored at 1)", rollout.id)
-        if len(rollout.spans()) > 1 and not self.job.cold:
-            self.reporter.not_reproduced("the KV cached before a weight update (a trainer recomputes it)", rollout.id)
+        for piece, width, fields in zip(batch, widths, scored, strict=True):
+            top = {name: fields.pop(name) for name in ("top_ids", "top_logprobs") if name in fields}
+            fields |= {name: values[:, :width] for name, values in top.items() if width}
+            results.add_scores(piece.rollout, piece.start, fields, cached_tokens=0)
+            if piece.start == 0:
+                _report_omissions(job, piece.rollout, reporter)
+        results.flush_if_due()
+
+
+def _report_omissions(job: Job, rollout: Rollout, reporter: Reporter) -> None:
+    applied = [name for name, neutral in NEUTRAL.items() if rollout.sampling.get(name) not in (None, 0, neutral)]
+    applied += filter(rollout.sampling.get, _MASKS)
+    if applied:
+        reporter.not_reproduced(f"{', '.join(applied)} (a trainer applies only the temperature)", rollout.id)
+    if rollout.sampling.get("temperature") is None:
+        reporter.not_reproduced("a known temperature (scored at 1)", rollout.id)
+    if len(rollout.spans()) > 1 and not job.cold:
+        reporter.not_reproduced("the KV cached before a weight update (a trainer recomputes it)", rollout.id)

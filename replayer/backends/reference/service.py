@@ -13,7 +13,8 @@ import torch
 import transformers
 
 from rolltape.replayer.backends.reference import ModelSettings
-from rolltape.replayer.backends.reference.forward import Span, logits_of
+from rolltape.replayer.backends.reference.batching import TokenSpan
+from rolltape.replayer.backends.reference.forward import logits_of
 from rolltape.replayer.backends.reference.model import (
     DEVICE,
     auto_class,
@@ -39,6 +40,7 @@ class SketchService:
             self._settings = self._model = None
             self._model = load_model(replace(settings, dtype=_best_dtype(settings)))
             self._settings = settings
+
         spans = [(np.array(ids), first) for ids, first in request["spans"]]
         if not spans:
             return self._facts(settings)
@@ -76,12 +78,13 @@ def _best_dtype(settings: ModelSettings) -> str:
 
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
-def _sketch(model: Any, spans: list[Span]) -> dict[str, Any]:
+def _sketch(model: Any, spans: list[TokenSpan]) -> dict[str, Any]:
     targets = np.concatenate([ids[first:] for ids, first in spans])
     parts, order = [], []
     for numbers, logits in logits_of(model, spans):
         own = logits.gather(-1, to_device(model, targets[numbers, None]).to(logits.device))[:, 0]
         top = logits.topk(EXACT)
+
         depths = (top.values[:, -1:] - logits).scatter_(-1, top.indices, 0).clamp_(max=1e4)
         bins = (depths / BIN_WIDTH).clamp_(max=BINS - 1).long()
         empty = torch.zeros(len(logits), BINS, device=logits.device)
@@ -90,9 +93,11 @@ def _sketch(model: Any, spans: list[Span]) -> dict[str, Any]:
         # A trace of weight at its centre gives an empty bin its place in the order.
         centres = (torch.arange(BINS, device=logits.device) + 0.5) * BIN_WIDTH
         means = top.values[:, -1:] - (empty.scatter_add(-1, bins, depths) + 1e-3 * centres) / (counts + 1e-3)
+
         columns = torch.cat([top.values, means], -1), torch.cat([torch.ones_like(top.values), counts], -1)
         parts.append([values.cpu().numpy() for values in (own, top.indices, *columns)])
         order.append(numbers)
+
     back = np.argsort(np.concatenate(order))
     fields = [np.concatenate(values)[back] for values in zip(*parts, strict=True)]
     return dict(zip(["own", "ids", "logits", "counts"], fields, strict=True))
@@ -102,10 +107,10 @@ def main() -> None:
     # Libraries print to stdout, so answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    probe = SketchService()
+    service = SketchService()
     for line in sys.stdin:
         try:
-            answer = probe.answer(json.loads(line))
+            answer = service.answer(json.loads(line))
         except (RolltapeError, ValueError, RuntimeError) as error:
             answer = {"error": str(error).strip().partition("\n")[0]}
         print(json.dumps(answer, default=str), file=answers)

@@ -8,9 +8,9 @@ def run(job: Job, reporter: Reporter) -> None:
     # Imported here because workers import this package too, for the small parts that they run.
     from rolltape.replayer.backends.vllm.decoding import Decoder
     from rolltape.replayer.backends.vllm.engine import start_engine
+    from rolltape.replayer.backends.vllm.loop import Timeline
     from rolltape.replayer.backends.vllm.scoring import Scorer
-    from rolltape.replayer.backends.vllm.timeline import Timeline
 
     timeline = Timeline(job)
-    engine = start_engine(job, timeline, reporter)
+    engine = start_engine(job, timeline.versions, reporter)
     (Scorer if job.mode == "score" else Decoder)(job, timeline, engine, reporter).run()

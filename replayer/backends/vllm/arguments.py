@@ -14,6 +14,7 @@ from rolltape.recorder.vllm.v0 import has_v0
 from rolltape.recorder.worker.kernels import chooses_kernels, kernel_variables
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
+from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 
@@ -24,7 +25,6 @@ _UNUSABLE_IN = {
     "score": {"enable_batch_sharded_sampling", "kv_sharing_fast_prefill"},
     "free": set(),
 }
-_FLOAT32 = ("float32", "fp32", "float")
 
 
 def set_variables(job: Job, reporter: Reporter) -> None:
@@ -78,6 +78,7 @@ def fit_arguments(job: Job) -> tuple[dict[str, Any], dict[str, Any]]:
             raise RolltapeError(f"--set {name}: vLLM {__version__} has no such setting.{_suggestion(name, known)}")
         if name in _UNUSABLE_IN[job.mode] and job.settings[name]:
             raise RolltapeError(f"--set {name}: --mode {job.mode} cannot work with it. Use --mode free.")
+
     fitted, lost = {}, {}
     # Speculation plays no part in a prefill.
     unusable = _UNUSABLE_IN[job.mode] | (_SEVERAL_TOKENS if job.mode == "score" else set())
@@ -90,6 +91,7 @@ def fit_arguments(job: Job) -> tuple[dict[str, Any], dict[str, Any]]:
             lost |= {f"{name}.{key}": item for key, item in value.items() if key not in members}
         else:
             fitted[name] = value
+
     lost = {name: value for name, value in lost.items() if name.partition(".")[0] not in job.settings}
     return fitted | {name: value for name, value in job.settings.items() if not name.isupper()}, lost
 
@@ -100,9 +102,11 @@ def take_head_dtype(arguments: dict[str, Any]) -> bool:
     dtype = arguments.pop("head_dtype", overrides.pop("head_dtype", None))
     if "hf_overrides" in arguments:
         arguments["hf_overrides"] = overrides
-    if dtype not in (None, "model", "bfloat16", "float16", *_FLOAT32):
+
+    name = "model" if dtype is None else dtype_name(str(dtype))
+    if name not in ("model", "bfloat16", "float16", "float32"):
         raise RolltapeError(f"--set head_dtype={dtype}: it is either float32 or model.")
-    return dtype in _FLOAT32
+    return name == "float32"
 
 
 def _nested_type(name: str) -> Any:

@@ -14,10 +14,9 @@ from rolltape.recorder.vllm.v1 import V1Recorder
 from rolltape.recorder.writing.writer import OpenRollout
 from rolltape.replayer.backends.vllm import forcing
 from rolltape.replayer.backends.vllm.engine import LiveEngine
-from rolltape.replayer.backends.vllm.loop import ReplayLoop
+from rolltape.replayer.backends.vllm.loop import ReplayLoop, Timeline
 from rolltape.replayer.backends.vllm.params import STOPPING, translate
 from rolltape.replayer.backends.vllm.schedulers import ticket_of
-from rolltape.replayer.backends.vllm.timeline import Timeline
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
 from rolltape.traces.errors import RolltapeError
@@ -33,6 +32,7 @@ class Decoder(ReplayLoop):
         self._forced = job.mode == "forced"
         self._ended_tokens = self._reported_tokens = 0
         self._next_report = 0.0
+
         if self._forced and engine.is_v0:
             forcing.force_v0(self._token_at)
         elif self._forced:
@@ -41,9 +41,9 @@ class Decoder(ReplayLoop):
         self._try_out()
         engine.describe()
 
-        adapter = V0Recorder if engine.is_v0 else V1Recorder
-        settings = RecordOptions(Path(job.output), timeline.top_k)
-        self._recording = adapter(engine.core, settings, "forced" if self._forced else "free").recording
+        recorder = V0Recorder if engine.is_v0 else V1Recorder
+        options = RecordOptions(Path(job.output), timeline.top_k)
+        self._recording = recorder(engine.core, options, "forced" if self._forced else "free").recording
         self._recording.weights.version = engine.version
         self._recording.on_admit = self._identify
 
@@ -99,6 +99,7 @@ class Decoder(ReplayLoop):
         self._set_limit(ticket, self.engine.version)
         if self._forced and self.engine.is_v0:
             forcing.outlast_v0_grammar(self.engine.scheduler.newest())
+
         lost = [f"the sampling parameter {name}" for name in lost]
         if not self._forced and "seed" not in values and values.get("temperature") != 0:
             lost.append("a seed, since none was recorded")
@@ -117,19 +118,20 @@ class Decoder(ReplayLoop):
         else:
             self.engine.scheduler.limits.pop(ticket, None)
 
-    def _identify(self, flight: OpenRollout, request: Any) -> None:
+    def _identify(self, opened: OpenRollout, request: Any) -> None:
         rollout = self.active[ticket_of(request)]
         # As this engine resolved them, less what only served to steer it.
-        sampling = {name: value for name, value in json.loads(flight.sampling).items() if name != "extra_args"}
+        sampling = {name: value for name, value in json.loads(opened.sampling).items() if name != "extra_args"}
         for name in ("extra_args", *(STOPPING if self._forced else ())):
             sampling.pop(name, None)
             sampling |= {name: rollout.sampling[name]} if name in rollout.sampling else {}
-        flight.id, flight.request_id, flight.group = rollout.id, rollout.request_id, rollout.group
-        flight.reward = rollout.reward if self._forced else None
-        flight.lora = (rollout.lora and json.dumps(rollout.lora)) or None
-        flight.cache_salt, flight.sampling = rollout.cache_salt, json.dumps(sampling)
+
+        opened.id, opened.request_id, opened.group = rollout.id, rollout.request_id, rollout.group
+        opened.reward = rollout.reward if self._forced else None
+        opened.lora = (rollout.lora and json.dumps(rollout.lora)) or None
+        opened.cache_salt, opened.sampling = rollout.cache_salt, json.dumps(sampling)
         if rollout.finish_reason == PARTIAL or (self._forced and rollout.finish_reason in ("stop", "abort")):
-            flight.finish_reason = rollout.finish_reason
+            opened.finish_reason = rollout.finish_reason
 
     def _finished(self, tickets: list[int]) -> None:
         self._ended_tokens += sum(len(self.active[ticket].token_ids) for ticket in tickets)
@@ -152,10 +154,12 @@ class Decoder(ReplayLoop):
             recomputed = self.job.cold or (rollout.preempted_at is not None and position in rollout.preempted_at)
             if recomputed and not scheduler.drop_kv(request):
                 self.reporter.not_reproduced("recomputing their KV at a weight update", rollout.id)
+
         self.engine.switch_to(version)
         if not self.timeline.keeps_prefix_cache(old, version):
             self.engine.front.reset_prefix_cache()
         self._recording.weights.declare(version)
+
         for ticket, rollout in self.active.items():
             self._set_limit(ticket, version)
             if rollout.lora:
@@ -166,5 +170,5 @@ class Decoder(ReplayLoop):
         self._check_recording()
 
     def _check_recording(self) -> None:
-        if failure := self._recording.failure or next(iter(self._recording.tape.dropped), None):
+        if failure := self._recording.failure or next(iter(self._recording.queue.dropped), None):
             raise RolltapeError(f"the replay could not be stored: {failure}.")

@@ -19,14 +19,13 @@ from rolltape.replayer.backends.vllm import weights
 from rolltape.replayer.backends.vllm.arguments import fit_arguments, set_variables, take_head_dtype
 from rolltape.replayer.backends.vllm.params import sampling_params
 from rolltape.replayer.backends.vllm.schedulers import Scheduler, V0Scheduler
-from rolltape.replayer.backends.vllm.timeline import Timeline
 from rolltape.replayer.job import Job
-from rolltape.replayer.options import format_setting
+from rolltape.replayer.options import list_settings
 from rolltape.replayer.reports import Reporter
+from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.identity import tokenizer_digest
-from rolltape.traces.secrets import scrub
 
 # The same request gives the same bits, but for kernels that add in any order: a step or two of bfloat16 logits.
 _SAME_LOGPROBS = 0.3
@@ -49,6 +48,7 @@ class LiveEngine:
         self.scheduler = V0Scheduler(self.core.scheduler[0]) if self.is_v0 else Scheduler(self.core.scheduler)
         self.tokenizer = None if self.config.model_config.skip_tokenizer_init else llm.get_tokenizer()
         self.version = version
+
         self._job = job
         self._reporter = reporter
         self._workers = first_worker_of(self.core) if self.is_v0 else workers_of(self.core.model_executor, self.config)
@@ -64,7 +64,7 @@ class LiveEngine:
 
     def describe(self) -> Engine:
         """Tells the user too."""
-        described = describe(self.config, self._facts(), self.tokenizer)
+        described = describe(self.config, self._worker_report(), self.tokenizer)
         report_engine(described, self._job, self._reporter)
         return described
 
@@ -78,6 +78,7 @@ class LiveEngine:
         for ticket, prompt in enumerate(prompts):
             params = sampling_params(values | {"ignore_eos": True}, ticket)
             self.front.add_request(f"trial-{ticket}", {"prompt_token_ids": prompt}, params)
+
         outputs: dict[str, Any] = {}
         while self.front.has_unfinished_requests():
             outputs |= {output.request_id: output.outputs[0] for output in self.front.step() if output.finished}
@@ -102,10 +103,10 @@ class LiveEngine:
     def switch_to(self, version: int) -> None:
         old, self.version = self._job.checkpoint_at(self.version), version
         checkpoint = self._job.checkpoint_at(version)
-        if checkpoint != old and (
-            problem := self.on_workers(weights.load_checkpoint, weights.checkpoint_files(checkpoint))
-        ):
-            raise RolltapeError(f"cannot load {checkpoint}: {problem}. Check --weights.")
+        if checkpoint != old:
+            files = weights.checkpoint_files(checkpoint)
+            if problem := self.on_workers(weights.load_checkpoint, files):
+                raise RolltapeError(f"cannot load {checkpoint}: {problem}. Check --weights.")
         self.check_weights()
 
     def lora_request(self, recorded: dict[str, Any]) -> Any:
@@ -122,9 +123,10 @@ class LiveEngine:
         return adapter.request
 
     def check_weights(self) -> None:
-        facts, in_float16 = self._facts(), str(self.config.model_config.dtype) == "torch.float16"
+        report = self._worker_report()
+        in_float16 = dtype_name(str(self.config.model_config.dtype)) == "float16"
         checkpoint = self._job.checkpoint_at(self.version)
-        digests = facts.weights_digest, facts.part_digests
+        digests = report.weights_digest, report.part_digests
         self._reporter.condition(identity.check_weights(self._job, self.version, checkpoint, in_float16, *digests))
 
     def _likeliest_logprobs(self) -> list[float]:
@@ -136,6 +138,7 @@ class LiveEngine:
         if not Path(folder, "adapter_model.safetensors").is_file():
             raise ValueError(f"its LoRA adapter is not at {folder}; name it with --weights")
         identity.check_adapter(self._job, self.version, adapter.recorded, folder)
+
         if folder != adapter.folder:
             link = Path(adapter.request.lora_path)
             link.unlink(missing_ok=True)
@@ -144,23 +147,25 @@ class LiveEngine:
                 self.front.remove_lora(adapter.request.lora_int_id)
         adapter.folder, adapter.version = folder, self.version
 
-    def _facts(self) -> WorkerReport:
-        if (facts := self._workers.facts()).failure:
-            raise RolltapeError(f"the engine's weights cannot be read: {facts.failure}.")
-        return facts
+    def _worker_report(self) -> WorkerReport:
+        if (report := self._workers.report()).failure:
+            raise RolltapeError(f"the engine's weights cannot be read: {report.failure}.")
+        return report
 
 
-def start_engine(job: Job, timeline: Timeline, reporter: Reporter) -> LiveEngine:
+def start_engine(job: Job, versions: list[int], reporter: Reporter) -> LiveEngine:
     set_variables(job, reporter)
     fitted, lost = fit_arguments(job)
     plugin.install()
+
     without_tokenizer = bool(job.recorded.config.get("model_config.skip_tokenizer_init"))
     defaults = {"tokenizer": job.model, "skip_tokenizer_init": without_tokenizer}
-    arguments: dict[str, Any] = defaults | fitted | {"model": job.checkpoint_at(timeline.versions[0])}
+    arguments: dict[str, Any] = defaults | fitted | {"model": job.checkpoint_at(versions[0])}
+
     float32_head = take_head_dtype(arguments)
     if float32_head and weights.has_float32_head():
         arguments["hf_overrides"] = arguments.get("hf_overrides", {}) | {"head_dtype": "float32"}
-    switches = len(set(map(job.checkpoint_at, timeline.versions))) > 1
+    switches = len(set(map(job.checkpoint_at, versions))) > 1
     if switches and weights.keep_reloadable():
         reporter.condition("Linear layers use torch's kernel, since this build's own cannot take another checkpoint.")
     if job.mode == "score" and not _can_limit_cache_hits():
@@ -168,7 +173,7 @@ def start_engine(job: Job, timeline: Timeline, reporter: Reporter) -> LiveEngine
         reporter.condition("Prefix caching is off, since this release cannot score with it.")
 
     variables = engine_variables()
-    engine = LiveEngine(_construct(arguments), job, timeline.versions[0], reporter)
+    engine = LiveEngine(_construct(arguments), job, versions[0], reporter)
     publish(engine.config, fitted | {"model": job.model}, variables)
     if float32_head and not weights.has_float32_head() and (problem := engine.on_workers(weights.use_float32_head)):
         raise RolltapeError(f"the head cannot be computed in float32: {problem}. Pass --set head_dtype=model.")
@@ -184,8 +189,7 @@ def start_engine(job: Job, timeline: Timeline, reporter: Reporter) -> LiveEngine
     for name, value in lost.items():
         reporter.not_reproduced(f"the engine argument {name}={value}")
     if lost:
-        listed = ", ".join(format_setting(name, value) for name, value in sorted(scrub(lost).items()))
-        reporter.condition(f"Recorded arguments that this release or mode cannot take: {listed}.")
+        reporter.condition(f"Recorded arguments that this release or mode cannot take: {list_settings(lost)}.")
     return engine
 
 

@@ -17,7 +17,7 @@ from rolltape.replayer.backends.vllm.schedulers import reraise, ticket_of
 _ENTROPY_ROWS = 64
 
 
-class Step:
+class PlannedBatch:
     """The plan that came with the step being run, and the order of its rows."""
 
     def __init__(self, worker: Any) -> None:
@@ -44,15 +44,15 @@ class Step:
 def force_v1(worker: Any) -> None:
     import torch
 
-    step = Step(worker)
-    sampler = getattr(step.runner, "sampler", None)
+    batch = PlannedBatch(worker)
+    sampler = getattr(batch.runner, "sampler", None)
     if sampler is None:
         return  # an earlier pipeline stage
     picks: list[Any] = []
 
     def sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if rows := step.rows():
+        if rows := batch.rows():
             picks[:] = [result[0] if isinstance(result, tuple) else result]
             forced = torch.tensor(rows, dtype=picks[0].dtype).to(picks[0].device, non_blocking=True)
             return (forced, *result[1:]) if isinstance(result, tuple) else forced
@@ -68,7 +68,7 @@ def force_v1(worker: Any) -> None:
         )
 
     around(sampler, "sample", sample)
-    if step.is_mr2:
+    if batch.is_mr2:
         module = import_module("vllm.v1.worker.gpu.sample.sampler")
         around(module, next(name for name in vars(module) if name.startswith("compute_topk_")), gather)
     else:
@@ -88,6 +88,7 @@ def force_v0(token_at: Callable[[int, int], int]) -> None:
                 picks[index] = results[index][0][0]
                 # In place: the sampler builds its output from this list next.
                 results[index] = ([token_at(ticket_of(group), position)], results[index][1])
+
         for_prompts, for_samples = original(logprobs, metadata, results)
         entropies = entropy(logprobs).tolist() if picks else []
         for index, pick in picks.items():

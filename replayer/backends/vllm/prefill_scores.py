@@ -17,7 +17,7 @@ import numpy as np
 from rolltape.recorder.hooks import observe
 from rolltape.recorder.worker.probe import loaded_model, model_runner
 from rolltape.replayer.backends.logits import process, read_scores
-from rolltape.replayer.backends.vllm.forcing import Step
+from rolltape.replayer.backends.vllm.forcing import PlannedBatch
 from rolltape.replayer.backends.vllm.schedulers import reraise, ticket_of
 from rolltape.traces.columns import Array
 
@@ -26,7 +26,7 @@ _BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Request:
+class ScoredRollout:
     """What the sampler would know of a rollout."""
 
     ticket: int
@@ -38,10 +38,10 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Rows:
+class StateRows:
     """A request's `count` hidden states in one step. Those from `skipped` on predict the generated `positions`."""
 
-    request: Request
+    request: ScoredRollout
     count: int
     skipped: int
     positions: range
@@ -54,13 +54,14 @@ class PrefillScores:
         self._mode, self._top_k, self._is_v0 = logprobs_mode, top_k, is_v0
         self._runner, model = model_runner(worker), loaded_model(worker)
         self._compute_logits = model.compute_logits
+
         # Older releases take the sampling metadata too, and do without it when it is None.
         self._no_metadata = [None] if "sampling_metadata" in inspect.signature(self._compute_logits).parameters else []
         self._lora_head = next((m for m in model.modules() if type(m).__name__ == "LogitsProcessorWithLoRA"), None)
         self._masked_ids = getattr(self._runner.model_config, "masked_token_ids", None)
         model.rolltape_scores = self
 
-    def score(self, hidden_states: Any, batch: list[Rows]) -> None:
+    def score(self, hidden_states: Any, batch: list[StateRows]) -> None:
         first_row = 0
         for rows in batch:
             states = hidden_states[first_row + rows.skipped :][: len(rows.positions)]
@@ -88,13 +89,14 @@ class PrefillScores:
 
         return patch.object(head, "_get_logits", get_logits)
 
-    def _read(self, logits: Any, rows: Rows, block: slice) -> dict[str, Array]:
+    def _read(self, logits: Any, rows: StateRows, block: slice) -> dict[str, Array]:
         request, start = rows.request, rows.positions[block.start]
         if self._masked_ids:
             logits[:, self._masked_ids] = -np.inf
         if rows.allowed is not None:
             allowed = np.unpackbits(rows.allowed[block], axis=1, count=logits.shape[1]).view(bool)
             logits.masked_fill_(~logits.new_tensor(allowed, dtype=bool), -np.inf)
+
         if self._mode.startswith("processed"):
             history = request.prompt_ids, request.token_ids
             logits = process(logits, start, *history, request.sampling, request.stop_ids, min_p_last=self._is_v0)
@@ -108,16 +110,17 @@ def skips_prefill_rows(worker: Any) -> bool:
 
 
 def score_v1(worker: Any, logprobs_mode: str, top_k: int) -> None:
-    scores, step = PrefillScores(worker, logprobs_mode, top_k, is_v0=False), Step(worker)
+    scores = PrefillScores(worker, logprobs_mode, top_k, is_v0=False)
+    batch = PlannedBatch(worker)
 
     # Each of these two methods is given all of a step's hidden states.
     def score(_: Any, hidden_states: Any, *__: Any, **___: Any) -> None:
-        scores.score(hidden_states, step.rows())
+        scores.score(hidden_states, batch.rows())
 
-    observe(step.runner, "sample" if step.is_mr2 else "_get_prompt_logprobs_dict", after=score, on_error=reraise)
+    observe(batch.runner, "sample" if batch.is_mr2 else "_get_prompt_logprobs_dict", after=score, on_error=reraise)
 
 
-def score_v0(worker: Any, top_k: int, plan: Callable[[int, int, int], Rows]) -> None:
+def score_v0(worker: Any, top_k: int, plan: Callable[[int, int, int], StateRows]) -> None:
     scores = PrefillScores(worker, "processed_logprobs", top_k, is_v0=True)
 
     def score(hidden_states: Any, metadata: Any) -> None:

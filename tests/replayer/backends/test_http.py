@@ -6,9 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from rolltape.replayer.backends.http.server import Client, HttpSettings, Refused
 from rolltape.replayer.driver import replay
 from rolltape.traces.errors import RolltapeError
-from tests.replayer.toy_server import logprobs_after, toy_trace
+from tests.replayer.toy_server import logprobs_after, refusing, serving, toy_trace
 from tests.support import write_trace
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -92,3 +93,39 @@ def test_a_list_that_another_request_spoilt_is_asked_for_again(server, tmp_path)
     server.processed, server.complete = True, spoil_every_other
     replayed = replay(baseline, tmp_path / "out", engine=server.url, settings={"concurrency": 1})
     np.testing.assert_allclose(logprobs_of(replayed), logprobs_of(baseline), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("status", "requests", "error", "said"),
+    [(400, 1, Refused, "answered 400"), (500, 2, Refused, "answered 500"), (429, 2, RolltapeError, "unavailable")],
+)
+def test_only_a_failure_that_may_pass_is_tried_again(server, status, requests, error, said):
+    server.before = lambda number: status
+    with pytest.raises(error, match=said):
+        Client(server.url, HttpSettings(retries=1)).call("/v1/completions", {"prompt": [5], "max_tokens": 1})
+    assert len(server.asked) == requests
+
+
+def test_a_server_that_is_down_is_named():
+    with refusing() as url, pytest.raises(RolltapeError, match=f"cannot reach {url}: .*refused. Check"):
+        Client(url, HttpSettings(retries=1)).call("/version")
+
+
+def test_the_api_key_does_not_follow_a_redirect_to_another_server(server, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a-key-for-the-test")
+    with serving() as other:
+        server.moved_to = other.url
+        Client(server.url, HttpSettings()).call("/version")
+    assert "Authorization" in server.last_request[1] and "Authorization" not in other.last_request[1]
+
+
+def test_the_proxy_variables_are_obeyed(server, monkeypatch):
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    with serving() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:word@"))
+        for exempt in ("", "127.0.0.1"):
+            monkeypatch.setenv("no_proxy", exempt)
+            Client(server.url, HttpSettings()).call("/version")
+            assert bool(server.last_request) == bool(exempt)
+    path, headers = proxy.last_request
+    assert path == f"{server.url}/version" and headers["Proxy-Authorization"] == "Basic bWU6d29yZA=="

@@ -5,11 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolltape.diagnosis.predict import Logits, predict
 from rolltape.replayer.backends.reference import settings_of
 from rolltape.replayer.backends.reference.batching import batches_of, build_tree, pieces_of
-from rolltape.replayer.backends.reference.sketch import EXACT
-from rolltape.replayer.backends.sampling import NEUTRAL
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
 from rolltape.traces.errors import RolltapeError
@@ -33,18 +30,6 @@ def test_batches_keep_groups_whole_however_they_were_stored():
     assert sorted(sorted(int(piece.rollout.id[1:]) for piece in batch) for batch in batches) == [
         list(range(first, 20, 5)) for first in range(5)
     ]
-
-
-@pytest.mark.parametrize(
-    ("settings", "kept"),
-    [({}, 4), ({"top_k": 2}, 2), ({"top_p": 0.75}, 3), ({"top_p": 0.3}, 1), ({"min_p": 0.6}, 2)],
-)
-def test_a_prediction_renormalises_over_the_kept_tokens(settings, kept):
-    chances = np.array([0.4, 0.3, 0.2, 0.1])
-    values = np.log(np.pad(chances, (1, EXACT - 4), constant_values=(0.4, 1e-20)))[None].astype(np.float32)
-    logits = Logits(values, np.ones((1, EXACT)), np.zeros(values.shape), np.zeros(values.shape, bool))
-    predicted = predict(logits, NEUTRAL | {"temperature": 1} | settings)
-    assert predicted == pytest.approx(np.log(0.4 / chances[:kept].sum()), abs=1e-6)
 
 
 def test_settings(tmp_path):

@@ -17,7 +17,7 @@ import pytest
 from rolltape.replayer.driver import replay
 from rolltape.replayer.driver.cluster import Cluster
 from rolltape.replayer.driver.plan import plan
-from rolltape.replayer.driver.process import _supervised
+from rolltape.replayer.driver.process import supervised
 from rolltape.replayer.driver.selection import select
 from rolltape.replayer.options import Options
 from rolltape.traces.errors import RolltapeError
@@ -227,6 +227,6 @@ def test_the_next_engine_waits_for_every_worker_of_the_last(tmp_path):
     # The worker holds a gigabyte, which takes a while to give back, and its leader dies first.
     worker = "import os, signal; signal.signal(15, signal.SIG_IGN); held = b'x' * 2**30; print(os.getpid(), flush=True)"
     leader = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {worker + '; signal.pause()'!r}])"
-    with _supervised([sys.executable, "-c", leader], dict(os.environ), tmp_path / "log", tmp_path / "lock"):
+    with supervised([sys.executable, "-c", leader], dict(os.environ), tmp_path / "log", tmp_path / "lock"):
         left = psutil.Process(int(wait_for((tmp_path / "log").read_text)))
     assert are_gone([left])

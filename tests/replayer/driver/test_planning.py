@@ -12,7 +12,7 @@ from rolltape.replayer.driver.arguments import carry_over
 from rolltape.replayer.driver.cluster import shard
 from rolltape.replayer.driver.plan import plan
 from rolltape.replayer.driver.selection import Selected, select
-from rolltape.replayer.job import Job
+from rolltape.replayer.job import Job, load, save
 from rolltape.replayer.options import Options, format_setting, parse_settings
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import RolltapeError
@@ -126,9 +126,9 @@ def test_writers_share_an_engine_unless_their_models_differ(tmp_path):
         "a": ["r0", "r2"],
         "b": ["r1"],
     }
-    job = replace(planned[0], weights={1: "w"}, events=[Event(0, "pause", 0)])
-    job.save(tmp_path / "job.json")
-    assert Job.load(tmp_path / "job.json") == job
+    job = replace(planned[0], weights={1: "w"}, settings={"limit": float("inf")}, events=[Event(0, "pause", 0)])
+    save(job, tmp_path / "job.json")
+    assert load(Job, tmp_path / "job.json") == job
     with pytest.raises(RolltapeError, match="--model"):
         jobs(write_trace(tmp_path / "dump", [make_rollout(0)]))
 

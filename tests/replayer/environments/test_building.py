@@ -7,12 +7,13 @@ import pytest
 from packaging.version import Version
 
 from rolltape.demo import migration
+from rolltape.recorder.plugin import NEEDED
 from rolltape.replayer.environments import cache, installer, prepare
 from rolltape.replayer.environments.installer import mirror_variables
 from rolltape.replayer.environments.spec import parse
 from rolltape.traces.errors import RolltapeError
 from tests.replayer.environments.package_index import serving_index, write_wheel
-from tests.support.engines import free_port
+from tests.replayer.toy_server import refusing
 
 pytestmark = pytest.mark.usefixtures("own_cache", "machine")
 H100, B200, V100 = "NVIDIA H100 80GB HBM3, 9.0", "NVIDIA B200, 10.0", "Tesla V100-SXM2-16GB, 7.0"
@@ -50,7 +51,7 @@ def index(machine, tmp_path, monkeypatch):
     """With the CUDA that PyPI's releases of torch have."""
     with serving_index(tmp_path / "index") as index:
         monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
-        for name in ("pyarrow", "zstandard", "setuptools", "transformers", "accelerate", "peft", "flashinfer-python"):
+        for name in (*NEEDED, "setuptools", "transformers", "accelerate", "peft", "flashinfer-python"):
             index.add(name, "99")
         for torch, cuda in {"2.6.0": "12.4", "2.10.0": "12.8", "2.11.0": "13.0", "2.13.0": "13.0"}.items():
             runtime = "nvidia-cuda-runtime" + "-cu12" * cuda.startswith("12")
@@ -161,14 +162,18 @@ def test_a_stray_uv_toml_is_not_obeyed(index, tmp_path, monkeypatch):
     [(401, "refuses access"), (403, "refuses access"), ("offline", "uv is offline"), ("down", "cannot be reached")],
 )
 def test_an_index_that_cannot_be_asked_is_not_said_to_lack_the_release(index, monkeypatch, trouble, remedy):
-    url = f"http://127.0.0.1:{free_port()}" if trouble == "down" else index.url
-    monkeypatch.setenv("UV_DEFAULT_INDEX", url.replace("//", "//me:my-password@"))
-    monkeypatch.setenv("UV_OFFLINE", str(int(trouble == "offline")))
-    index.status = trouble
-    for ask in (lambda: prepare("vllm==0.8.5"), lambda: installer.releases_between("vllm", Version("0"), Version("1"))):
-        with pytest.raises(RolltapeError, match=remedy) as raised:
-            ask()
-        assert "my-password" not in str(raised.value)
+    with refusing() as nowhere:
+        url = nowhere if trouble == "down" else index.url
+        monkeypatch.setenv("UV_DEFAULT_INDEX", url.replace("//", "//me:my-password@"))
+        monkeypatch.setenv("UV_OFFLINE", str(int(trouble == "offline")))
+        index.status = trouble
+        for ask in (
+            lambda: prepare("vllm==0.8.5"),
+            lambda: installer.releases_between("vllm", Version("0"), Version("1")),
+        ):
+            with pytest.raises(RolltapeError, match=remedy) as raised:
+                ask()
+            assert "my-password" not in str(raised.value)
 
 
 def test_an_undated_index_keeps_its_packages_and_the_others_keep_their_date(index, pytorch_index, monkeypatch):

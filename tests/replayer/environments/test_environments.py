@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 from packaging.version import Version
 
+from rolltape.recorder.plugin import NEEDED
 from rolltape.replayer.environments import cache, download_notice, prepare
 from rolltape.replayer.environments.installer import newest_build, releases_between
 from rolltape.replayer.environments.spec import Server, parse
@@ -30,7 +31,7 @@ def wheel(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_CONFIG_FILE", str(folder / "uv.toml"))
 
     make = partial(write_wheel, folder)
-    for name in ("pyarrow", "zstandard", "setuptools"):
+    for name in (*NEEDED, "setuptools"):
         make(name, "99")
     return make
 
@@ -51,6 +52,14 @@ def test_an_environment_is_built_once_listed_and_removed(wheel):
     assert plugins_in(one) == "rolltape.recorder.plugin:register\n"
     assert [(entry["name"], entry["built"]) for entry in cli_json("engines")] == [("vllm-0.9.1", True)]
     assert cli_json("engines", "--remove", "vllm==0.9.1") == []
+
+
+def test_each_built_release_has_its_own_cache_of_vllms_unless_the_user_names_one(wheel, monkeypatch):
+    environment = prepare(str(wheel("vllm", "0.9.1")))
+    monkeypatch.delenv("VLLM_CACHE_ROOT", raising=False)
+    assert environment.variables()["VLLM_CACHE_ROOT"].startswith(str(environment.python.parents[1]))
+    monkeypatch.setenv("VLLM_CACHE_ROOT", "mine")
+    assert environment.variables()["VLLM_CACHE_ROOT"] == "mine"
 
 
 def test_a_failed_or_interrupted_build_is_never_taken_for_good(wheel):
