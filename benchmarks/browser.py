@@ -3,15 +3,10 @@
 python -m benchmarks.browser [DIRECTORY]    (pairs in DIRECTORY are kept and reused)
 """
 
-import fcntl
 import os
-import pty
 import select
-import struct
-import subprocess
 import sys
 import tempfile
-import termios
 import time
 from pathlib import Path
 from statistics import median
@@ -19,6 +14,7 @@ from statistics import median
 from rolltape.analysis.compare import compare
 from rolltape.traces.reader import Trace
 from tests.support.pairs import write_pair
+from tests.tui.terminal import Terminal
 
 PAIRS = {
     "10k tokens": {"tokens": 10_000},
@@ -35,33 +31,11 @@ KEYS = {
     "list row": ("2", "jk" * 5),
     "screen": ("1", "2345\t1" * 2),  # the tab leaves the SQL editor
 }
-ROWS, COLUMNS, OPENINGS = 45, 160, 3
+OPENINGS = 3
 QUIET_SECONDS = 0.12
 
 
-class Terminal:
-    def __init__(self, *arguments):
-        self.descriptor, theirs = pty.openpty()
-        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
-        environment = os.environ | {"TERM": "xterm-256color", "COLORTERM": "truecolor"}
-        command = [sys.executable, "-m", "rolltape", *arguments]
-        self.written = b""
-        self.started = time.perf_counter()
-        self.process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
-        os.close(theirs)
-
-    def until(self, text):
-        """Seconds from the start until the text is on the screen."""
-        while text.encode() not in self.written:
-            if not select.select([self.descriptor], [], [], 60)[0]:
-                self.process.kill()
-                raise TimeoutError(text)
-            self.written += os.read(self.descriptor, 1 << 16)
-        return time.perf_counter() - self.started
-
-    def send(self, keys):
-        os.write(self.descriptor, keys.encode())
-
+class TimedTerminal(Terminal):
     def press(self, key, quiet=QUIET_SECONDS):
         """Seconds until the screen has stopped changing, or None if it did not change."""
         pressed, painted = time.perf_counter(), None
@@ -75,14 +49,9 @@ class Terminal:
         ticks = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-        os.close(self.descriptor)
-
 
 def opening(paths):
-    terminal = Terminal("view", *paths)
+    terminal = TimedTerminal("view", *paths)
     verdict = terminal.until("compared.")
     where, cpu = terminal.until("first divergence:"), terminal.cpu()
     why = terminal.until("Fix:")
@@ -91,7 +60,7 @@ def opening(paths):
 
 
 def repaints(paths):
-    terminal = Terminal("view", *paths)
+    terminal = TimedTerminal("view", *paths)
     terminal.until("Fix:")
     terminal.press("", quiet=1.5)
     cells = []

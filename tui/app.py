@@ -1,11 +1,12 @@
-"""The browser: opens the session, switches between screens, and keeps them on the same rollout."""
+"""The browser: opens the session, switches between panes, and keeps them on the same rollout."""
 
 import asyncio
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from rich.text import Text
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import Container
@@ -14,23 +15,48 @@ from textual.screen import Screen
 from rolltape.analysis.pairing.join import Progress
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.text import printable_lines
-from rolltape.tui import bars
+from rolltape.tui.model.overview import badge
 from rolltape.tui.model.session import Session
-from rolltape.tui.model.tasks import Job, Lane
-from rolltape.tui.panes.help import COMMANDS, Help
-from rolltape.tui.panes.overview import OverviewPane, badge
+from rolltape.tui.model.tasks import TaskSlot, running_tasks
+from rolltape.tui.panes.help import Help
+from rolltape.tui.panes.overview import OverviewPane
 from rolltape.tui.panes.pane import Jump, Pane
 from rolltape.tui.panes.rollouts import RolloutsPane
 from rolltape.tui.panes.settings import SettingsPane
 from rolltape.tui.panes.sql import SqlPane
 from rolltape.tui.panes.tokens import TokensPane
-from rolltape.tui.widgets.canvas import Line, Page, Span
+from rolltape.tui.widgets.bars import opening_progress, status_bar, tab_bar
+from rolltape.tui.widgets.canvas import Canvas, styled
 from rolltape.tui.widgets.palette import themes
 
 _PANES: dict[str, type[Pane]] = {
     pane.TITLE.lower(): pane for pane in (OverviewPane, RolloutsPane, TokensPane, SettingsPane, SqlPane)
 }
+_TICK_SECONDS = 0.1
 _FOLLOW_SECONDS = 1.0
+
+
+class PaletteCommand(NamedTuple):
+    title: str
+    meaning: str
+    pane: str | None = None  # to go to
+    action: str | None = None  # to run there
+
+
+_COMMANDS = [
+    PaletteCommand("Overview", "The verdict, its causes, metrics and plots", "overview"),
+    PaletteCommand("Rollouts", "Every rollout, worst first", "rollouts"),
+    PaletteCommand("Tokens", "One rollout, token by token", "tokens"),
+    PaletteCommand("Settings", "The resolved configurations and the events", "settings"),
+    PaletteCommand("SQL", "A console over the views", "sql"),
+    PaletteCommand("Find text", "List the rollouts that hold some text", "rollouts", "ask('text')"),
+    PaletteCommand("Filter", "List the rollouts that meet a DuckDB condition", "rollouts", "ask('condition')"),
+    PaletteCommand("Copy text", "The rollout's prompt and completion", "tokens", "copy_text"),
+    PaletteCommand("Theme", "Switch between light and dark", action="switch_theme"),
+    PaletteCommand("Follow", "Pause or resume following a live trace", action="follow"),
+    PaletteCommand("Help", "The keys", action="help"),
+    PaletteCommand("Quit", "Leave the browser", action="quit"),
+]
 
 
 class Browser(App[RolltapeError]):
@@ -58,153 +84,180 @@ class Browser(App[RolltapeError]):
             self.register_theme(known)
         self.theme = theme
         self.animation_level = "none"
+
         self.session: Session | None = None
-        self.running: list[Job] = []
-        self.current = "overview"
-        self._open = open_session
-        self._sessions = Lane(self, self.running)
+        self._open_session = open_session
+        self._reading = TaskSlot(self)
         self._following = True
+
+        self._current = "overview"
         self._panes: dict[str, Pane] = {}
         self._mounting = asyncio.Lock()
-        self._waiting = Page(lambda width: bars.waiting(self.running, width), "waiting")
+
+        self._tabs = Canvas(self._draw_tabs, "tabs", background="panel")
+        self._waiting = Canvas(lambda width: opening_progress(running_tasks(self)), "waiting")
         self._body = Container(self._waiting, id="panes")
-        self._tabs = Page(self._draw_tabs, "tabs", ground="panel")
-        self._status = Page(self._draw_status, "status", ground="panel")
+        self._status = Canvas(self._draw_status, "status", background="panel")
 
     def compose(self) -> ComposeResult:
         yield from (self._tabs, self._body, self._status)
 
     def on_mount(self) -> None:
-        opened = partial(self.call_later, self._opened)
-        self._sessions.start("Reading the traces", lambda job: self._open(job.progress), opened, self.exit)
-        self.set_interval(0.1, self._show_progress)
-        self.set_interval(0.1, self._prepare)
+        opened = partial(self.call_later, self._show_session)
+        self._reading.start("Reading the traces", lambda task: self._open_session(task.report), opened, self.exit)
+
+        self.set_interval(_TICK_SECONDS, self._show_progress)
+        self.set_interval(_TICK_SECONDS, self._prepare_a_pane)
         self.set_interval(_FOLLOW_SECONDS, self._follow)
 
-    def _show_progress(self) -> None:
-        (self._status if self.session else self._waiting).redraw()
-
-    async def _opened(self, session: Session) -> None:
+    async def _show_session(self, session: Session) -> None:
         self.session = session
         self._waiting.display = False
-        await self.action_show(self.current)
+        await self.action_show(self._current)
 
-    async def _prepare(self) -> None:
-        """Makes the other panes in idle moments, so that a key finds them ready and the first screen is not kept."""
-        if self.session and not self.running and (name := next((n for n in _PANES if n not in self._panes), None)):
-            # In a live trace, picking a rollout would take the list's cursor off the newest.
-            await (self._pane if self.session.live else self._prepared)(name)
+    # Switching between panes.
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in ("show", "help") or len(self.screen_stack) == 1
+
+    async def action_show(self, name: str) -> None:
+        if self.session:
+            pane = await self._pane_on_current_rollout(name)
+            for other in self._panes.values():
+                other.display = other is pane
+            self.screen.set_focus(pane.first_focus(), scroll_visible=False)
+
+        self._current = name
+        self._tabs.redraw()
+        self._status.redraw()
 
     async def _pane(self, name: str) -> Pane:
         assert self.session
         async with self._mounting:
             if name not in self._panes:
-                self._panes[name] = _PANES[name](self.session, self.running)
-                self._panes[name].display = False
-                await self._body.mount(self._panes[name])
+                pane = self._panes[name] = _PANES[name](self.session)
+                pane.display = False
+                await self._body.mount(pane)
         return self._panes[name]
 
-    async def _linked(self) -> tuple[RolloutsPane, TokensPane]:
-        rollouts, tokens = await self._pane("rollouts"), await self._pane("tokens")
-        assert isinstance(rollouts, RolloutsPane) and isinstance(tokens, TokensPane)
-        tokens.place_of = rollouts.place_of
-        return rollouts, tokens
+    async def _prepare_a_pane(self) -> None:
+        """Makes the other panes in idle moments, so that a key finds them ready and the first screen is not kept."""
+        missing = [name for name in _PANES if name not in self._panes]
+        if not (missing and self.session) or running_tasks(self):
+            return
 
-    async def _open_tokens(self, jump: Jump) -> None:
-        rollouts, tokens = await self._linked()
-        rollouts.point_at(jump.rollout)
-        tokens.open(jump)
+        # In a live trace, picking a rollout would take the list's cursor off the newest.
+        if self.session.live:
+            await self._pane(missing[0])
+        else:
+            await self._pane_on_current_rollout(missing[0])
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in ("show", "help") or len(self.screen_stack) == 1
-
-    async def _prepared(self, name: str) -> Pane:
-        """The pane, on the rollout that the user is at."""
-        pane = await self._pane(name)
-        if isinstance(pane, TokensPane):
-            rollouts, _ = await self._linked()
-            wanted = rollouts.picked if self.current == "rollouts" else None
-            if (wanted := wanted or pane.rollout or pane.session.first_rollout()) not in (pane.rollout, None):
-                await self._open_tokens(Jump(wanted))
-        return pane
-
-    async def action_show(self, name: str) -> None:
-        if self.session:
-            pane = await self._prepared(name)
-            for other in self._panes.values():
-                other.display = other is pane
-            self.screen.set_focus(pane.first_focus(), scroll_visible=False)
-        self.current = name
-        self._tabs.redraw()
-        self._status.redraw()
+    # Keeping the list and the tokens on the same rollout.
 
     async def on_jump(self, jump: Jump) -> None:
         await self._open_tokens(jump)
-        self.current = "tokens"
+        self._current = "tokens"
         await self.action_show("tokens")
 
     async def on_rollouts_pane_listed(self) -> None:
         """A rollout can be open before the list is ready."""
         if "tokens" in self._panes:
-            rollouts, tokens = await self._linked()
-            if tokens.rollout and self.current == "tokens" and not tokens.session.live:
+            rollouts, tokens = await self._list_and_tokens()
+            if tokens.rollout and self._current == "tokens" and not tokens.session.live:
                 rollouts.point_at(tokens.rollout)
             tokens.redraw()
 
-    async def action_step(self, direction: int) -> None:
-        rollouts, tokens = await self._linked()
+    async def action_next_rollout(self, direction: int) -> None:
+        rollouts, tokens = await self._list_and_tokens()
         if tokens.rollout and (neighbour := rollouts.neighbour(tokens.rollout, direction)):
             await self._open_tokens(Jump(neighbour))
         else:
             self.bell()
 
-    def _follow(self) -> None:
-        if (session := self.session) and session.live and self._following and not self._sessions.job:
-            self._sessions.start("", lambda job: session.grown(job.progress), self._grown, self._lost)
+    async def _pane_on_current_rollout(self, name: str) -> Pane:
+        pane = await self._pane(name)
+        if isinstance(pane, TokensPane):
+            rollouts, _ = await self._list_and_tokens()
+            picked = rollouts.picked if self._current == "rollouts" else None
+            wanted = picked or pane.rollout or pane.session.first_rollout()
+            if wanted and wanted != pane.rollout:
+                await self._open_tokens(Jump(wanted))
+        return pane
 
-    def _grown(self, session: Session) -> None:
+    async def _open_tokens(self, jump: Jump) -> None:
+        rollouts, tokens = await self._list_and_tokens()
+        rollouts.point_at(jump.rollout)
+        tokens.open(jump)
+
+    async def _list_and_tokens(self) -> tuple[RolloutsPane, TokensPane]:
+        rollouts, tokens = await self._pane("rollouts"), await self._pane("tokens")
+        assert isinstance(rollouts, RolloutsPane) and isinstance(tokens, TokensPane)
+        tokens.place_of = rollouts.place_of
+        return rollouts, tokens
+
+    # Following a live trace.
+
+    def action_follow(self) -> None:
+        self._following = not self._following
+        self._tabs.redraw()
+
+    def _follow(self) -> None:
+        session = self.session
+        if session and session.live and self._following and not self._reading.current:
+            self._reading.start("", lambda task: session.refreshed(task.report), self._show_growth, self._pause)
+
+    def _show_growth(self, session: Session) -> None:
         if session is not self.session and self._following:
             self.session = session
             for pane in self._panes.values():
                 pane.refresh_session(session)
             self._tabs.redraw()
 
-    def _lost(self, error: RolltapeError) -> None:
+    def _pause(self, error: RolltapeError) -> None:
         self.notify(f"Following is paused: {error}", severity="error")
-        self.action_follow()
-
-    def action_follow(self) -> None:
-        self._following = not self._following
+        self._following = False
         self._tabs.redraw()
 
+    # The bars.
+
+    def _show_progress(self) -> None:
+        (self._status if self.session else self._waiting).redraw()
+
+    def _draw_tabs(self, width: int) -> list[Text]:
+        state = Text()
+        if self.session and self.session.live:
+            state = styled(("● live ", "good") if self._following else ("○ paused ", "muted"))
+        elif self.session and self.session.comparison:
+            state = styled(badge(self.session.comparison.verdict))
+
+        titles = [pane.TITLE for pane in _PANES.values()]
+        return [tab_bar(titles, self._current, state, width)]
+
+    def _draw_status(self, width: int) -> list[Text]:
+        if pane := self._panes.get(self._current):
+            return [status_bar(pane.keys(), running_tasks(self), width)]
+        return [status_bar({}, [], width)]
+
+    # Commands and messages.
+
     def action_help(self) -> None:
-        if pane := self._panes.get(self.current):
+        if pane := self._panes.get(self._current):
             self.push_screen(Help(pane.TITLE, pane.keys()))
 
     def action_switch_theme(self) -> None:
         self.theme = "light" if self.theme == "dark" else "dark"
 
-    def _draw_tabs(self, width: int) -> list[Line]:
-        state: Line = []
-        if self.session and self.session.live:
-            state = [Span("● live ", "good") if self._following else Span("○ paused ", "muted")]
-        elif self.session and self.session.comparison:
-            state = [badge(self.session.comparison.verdict)]
-        return [bars.tabs([pane.TITLE for pane in _PANES.values()], self.current, state, width)]
-
-    def _draw_status(self, width: int) -> list[Line]:
-        pane = self._panes.get(self.current)
-        return [bars.status(pane.keys(), self.running, width) if pane else bars.status([], [], width)]
-
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        for title, meaning, pane, action in COMMANDS:
-            yield SystemCommand(title, meaning, partial(self.call_later, self._command, pane, action))
+        for command in _COMMANDS:
+            yield SystemCommand(command.title, command.meaning, partial(self.call_later, self._run_command, command))
 
-    async def _command(self, pane: str | None, action: str | None) -> None:
-        if pane:
-            await self.action_show(pane)
-        if action and (self.session or not pane):
-            await self.run_action(action, self._panes[pane] if pane else self)
+    async def _run_command(self, command: PaletteCommand) -> None:
+        if command.pane:
+            await self.action_show(command.pane)
+
+        target = self._panes.get(command.pane) if command.pane else self
+        if command.action and target:
+            await self.run_action(command.action, target)
 
     def copy_to_clipboard(self, text: str) -> None:
         # Pasted into a shell, a model's escape bytes would act there.

@@ -25,8 +25,10 @@ def browse(
         raise RolltapeError(
             "the browser needs a terminal. Run it in one (over SSH: ssh -t), or use rolltape diff, sql or report."
         )
+
     # A key waits for the next frame, and only what changed is drawn, so frames can be short.
     os.environ.setdefault("TEXTUAL_FPS", "240")
+
     # Collecting garbage among the modules' objects would slow the start, and later stall a key now and then.
     gc.disable()
     from rolltape.tui.app import Browser
@@ -36,6 +38,7 @@ def browse(
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
+
     vocabulary = named_vocabulary(tokenizer) if tokenizer else None
     browser = Browser(partial(Session.open, baseline, candidate, vocabulary, **comparing), theme)
     if error := browser.run():

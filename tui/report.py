@@ -1,91 +1,255 @@
 """One self-contained HTML file about a comparison. It has no scripts and loads nothing."""
 
+from collections.abc import Iterator
+from html import escape
 from importlib.resources import files
 from string import Template
 
 import pyarrow.compute as pc
+from rich.style import Style
+from rich.text import Text
 
-from rolltape.analysis.compare import Comparison
 from rolltape.analysis.summary import Summary
-from rolltape.diagnosis.result import Diagnosis
-from rolltape.tui import digest
-from rolltape.tui.html import Html, excerpt, figure_of, spans, stylesheet, table, tag
-from rolltape.tui.model.queries import SETTINGS, fetch
-from rolltape.tui.model.rollout_view import Scene
+from rolltape.traces.text import counted, printable_lines
+from rolltape.tui.model import overview
+from rolltape.tui.model.formatting import MISSING, number
+from rolltape.tui.model.plots import Bars, Curves, Plot, comparison_plots
+from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
-from rolltape.tui.widgets.inspector import legend
+from rolltape.tui.widgets.inspector import inspect_token, legend
+from rolltape.tui.widgets.palette import COLOURS, Colours, roles
+
+# Tokens quoted on each side of the first divergence.
+_CONTEXT = 200
+_UNFOLDED_ROLLOUTS = 3
+_INSPECTOR_WIDTH = 44
+# The area of a plot inside its drawing.
+_WIDTH, _HEIGHT, _LEFT, _TOP = 370, 120, 52, 8
+_BOTTOM = _TOP + _HEIGHT
 
 
 def render_report(session: Session, rollouts: int) -> str:
     """Quotes the text of the `rollouts` worst."""
-    comparison = session.comparison
-    assert comparison
-    summary = comparison.summary
+    assert session.comparison
+    summary = session.comparison.summary
+    with_text = quotes_text(session, rollouts)
+
     body = [
-        *_head(session, summary, quotes_text(session, rollouts)),
-        *_section("Causes", _causes(session.diagnose())),
-        *_section("Findings", [tag("p", text) for text in digest.findings(summary)]),
-        *_section("Metrics", [tag("div", *map(_metric, digest.metrics(summary)), class_="metrics")]),
-        tag("div", *map(figure_of, digest.plots(summary)), class_="plots"),
-        *_section("Worst rollouts", _worst(session, comparison, rollouts)),
-        *_section("Settings that differ", _settings(session)),
+        *_head(session, summary, with_text),
+        *_section("Causes", *_causes(session)),
+        *_section("Findings", *[_tag("p", finding) for finding in overview.findings(summary)]),
+        *_section("Metrics", _metrics(summary)),
+        _tag("div", *map(_plot, comparison_plots(summary)), class_="plots"),
+        *_section("Worst rollouts", *(_worst_rollouts(session, rollouts) if with_text else [])),
+        *_section("Settings that differ", *_settings(session)),
     ]
+
+    palette = f"{_css(COLOURS['light'])}\n@media (prefers-color-scheme: dark) {{\n{_css(COLOURS['dark'])}\n}}"
     template = Template(files("rolltape.tui").joinpath("report.html").read_text(encoding="utf-8"))
-    return template.substitute(verdict=summary.verdict, palette=stylesheet(), body="\n".join(body))
+    return template.substitute(verdict=summary.verdict, palette=palette, body="\n".join(body))
 
 
 def quotes_text(session: Session, rollouts: int) -> bool:
     return bool(rollouts and session.comparison and session.comparison.verdict != "identical")
 
 
-def _section(title: str, content: list[Html]) -> list[Html]:
-    return [tag("h2", title), *content] if content else []
+# Markup. Only `_tag` makes any, and it escapes all else.
 
 
-def _head(session: Session, summary: Summary, with_text: bool) -> list[Html]:
-    words, role = digest.verdict_mark(summary.verdict)
-    sides = [[side, trace.engine.title, digest.engine_facts(trace.engine)] for side, trace in session.traces.items()]
-    return [
-        tag("h1", tag("span", words, class_=f"badge {role}"), " ", digest.headline(summary)),
-        table(sides, class_="engines"),
-        *[tag("p", warning, class_="lower") for warning in session.warnings(with_text)],
-    ]
+class Html(str):
+    """Markup that is safe to embed."""
 
 
-def _causes(diagnosis: Diagnosis | None) -> list[Html]:
-    if diagnosis is None:
-        return []
-    cards = []
+def _tag(name: str, /, *children: str, **attributes: object) -> Html:
+    listed = "".join(f' {key.rstrip("_")}="{_escaped(str(value))}"' for key, value in attributes.items())
+    content = "".join(child if isinstance(child, Html) else _escaped(child) for child in children)
+    return Html(f"<{name}{listed}>{content}</{name}>")
+
+
+def _escaped(text: str) -> str:
+    return escape(printable_lines(text))
+
+
+def _row(cells: list[str], kind: str = "td") -> Html:
+    return _tag("tr", *[_tag(kind, cell) for cell in cells])
+
+
+def _spans(text: Text) -> Iterator[str]:
+    """What was drawn for the terminal, with its roles as classes."""
+    done = 0
+    for start, end, role in text.spans:
+        yield text.plain[done:start]
+        yield _tag("span", text.plain[start:end], class_=role)
+        done = end
+    yield text.plain[done:]
+
+
+def _css(colours: Colours) -> str:
+    variables = "".join(f"--{name}: {colour}; " for name, colour in vars(colours).items())
+    classes = [f".{role} {{ {Style.parse(style).get_html_style()} }}" for role, style in roles(colours).items()]
+    return "\n".join([f":root {{ {variables}}}", *classes])
+
+
+# The sections.
+
+
+def _section(title: str, *content: Html) -> list[Html]:
+    return [_tag("h2", title), *content] if content else []
+
+
+def _head(session: Session, summary: Summary, with_text: bool) -> Iterator[Html]:
+    badge = overview.badge(summary.verdict)
+    yield _tag("h1", _tag("span", badge.text.strip(), class_=f"badge {badge.role}"), " ", overview.headline(summary))
+
+    rows = [[side, trace.engine.title, overview.engine_facts(trace.engine)] for side, trace in session.traces.items()]
+    yield _tag("table", *map(_row, rows), class_="engines")
+
+    for warning in session.warnings(with_text):
+        yield _tag("p", warning, class_="lower")
+
+
+def _causes(session: Session) -> Iterator[Html]:
+    if not (diagnosis := session.diagnose()):
+        return
+
     for cause in diagnosis.causes:
-        title = tag("h3", tag("code", cause.code, class_="key"), tag("small", digest.cause_facts(cause)))
-        fix = tag("p", tag("b", "Fix: "), tag("span", cause.fix, class_="good"))
-        where = f"Seen in rollout {cause.rollout}" + ("." if cause.position is None else f", token {cause.position}.")
-        cards.append(tag("article", title, tag("p", cause.evidence), fix, tag("small", where) if cause.rollout else ""))
-    return [*cards, tag("p", digest.ADVICE, class_="muted")]
+        parts = [
+            _tag("h3", _tag("code", cause.code, class_="key"), _tag("small", overview.cause_facts(cause))),
+            _tag("p", cause.evidence),
+            _tag("p", _tag("b", "Fix: "), _tag("span", cause.fix, class_="good")),
+        ]
+        if cause.rollout:
+            token = "" if cause.position is None else f", token {cause.position}"
+            parts.append(_tag("small", f"Seen in rollout {cause.rollout}{token}."))
+        yield _tag("article", *parts)
+
+    yield _tag("p", overview.ABOUT_CAUSES, class_="muted")
 
 
-def _metric(metric: digest.Metric) -> Html:
-    interval = tag("small", metric.interval, title="95% interval")
-    return tag("div", tag("small", metric.title), tag("b", metric.value), interval)
+def _metrics(summary: Summary) -> Html:
+    cards = [
+        _tag("div", _tag("small", row.title), _tag("b", row.value), _tag("small", row.interval, title="95% interval"))
+        for row in overview.metric_rows(summary)
+    ]
+    return _tag("div", *cards, class_="metrics")
 
 
-def _worst(session: Session, comparison: Comparison, most: int) -> list[Html]:
-    if not quotes_text(session, most):
-        return []
-    rows = pc.array_sort_indices(comparison.rollouts["severity"], order="descending")[:most]
-    scenes = [session.scene(rollout) for rollout in comparison.rollouts["id"].take(rows).to_pylist()]
-    key = tag("p", *spans(legend(True)), tag("small", "Point at a token for its logprobs."), class_="legend")
-    return [key, *[_rollout(scene, unfolded=number < 3) for number, scene in enumerate(scenes)]]
+def _settings(session: Session) -> Iterator[Html]:
+    if not (settings := session.settings().filter(pc.field("suspect")).to_pylist()):
+        return
+
+    rows = [_row(["setting", "baseline", "candidate"], "th")]
+    rows += [_row([each["name"], each["baseline"] or MISSING, each["candidate"] or MISSING]) for each in settings]
+
+    title = _tag("summary", f"{len(settings):,} different", _tag("small", overview.ABOUT_SETTINGS))
+    yield _tag("details", title, _tag("table", *rows, class_="settings"))
 
 
-def _rollout(scene: Scene, unfolded: bool) -> Html:
-    words, role = scene.status()
-    title = tag("summary", tag("b", scene.id), tag("span", words, class_=role), tag("small", scene.summary()))
-    return tag("details", title, *excerpt(scene), **({"open": ""} if unfolded else {}))
+def _worst_rollouts(session: Session, most: int) -> Iterator[Html]:
+    hint = _tag("small", "Point at a token for its logprobs.")
+    yield _tag("p", *_spans(legend(compared=True)), hint, class_="legend")
+
+    rollouts = session.listing.rollouts
+    rows = pc.array_sort_indices(rollouts["severity"], order="descending")[:most]
+
+    for rank, rollout in enumerate(rollouts["id"].take(rows).to_pylist()):
+        view = session.view(rollout)
+        status = view.status()
+        title = _tag(
+            "summary", _tag("b", view.id), _tag("span", status.text, class_=status.role), _tag("small", view.facts())
+        )
+
+        inspector = Text("\n").join(inspect_token(view, view.opening, _INSPECTOR_WIDTH))
+        columns = [_tag("div", *_excerpt(view)), _tag("pre", *_spans(inspector), class_="inspector")]
+
+        unfolded = {"open": ""} if rank < _UNFOLDED_ROLLOUTS else {}
+        yield _tag("details", title, _tag("div", *columns, class_="rollout"), **unfolded)
 
 
-def _settings(session: Session) -> list[Html]:
-    settings = fetch(session, SETTINGS).filter(pc.field("suspect")).to_pylist()
-    rows = [[row["name"], row["baseline"] or "–", row["candidate"] or "–"] for row in settings]
-    title = tag("summary", f"{len(rows):,} different", tag("small", "A difference is a suspect, never a proof."))
-    return [tag("details", title, table(rows, ["setting", "baseline", "candidate"], class_="settings"))] if rows else []
+# A rollout's text.
+
+
+def _excerpt(view: RolloutView) -> Iterator[Html]:
+    """The text around the first divergence."""
+    shown = view.around_opening(_CONTEXT)
+    if shown.start:
+        yield _tag("small", f"… {counted(shown.start, 'earlier token')}")
+
+    for section in view.sections(shown):
+        yield _tag("h4", section.title)
+        yield _tokens(view, section.tokens)
+
+    if view.branch and view.fork is not None:
+        fork = view.origin + view.fork
+        ours = _tokens(view, range(fork, min(view.length, fork + _CONTEXT)))
+        end = view.branch.starts[: _CONTEXT + 1][-1]
+        theirs = _tag("pre", _with_line_breaks(view.branch.text[:end]))
+
+        left = _tag("div", _tag("h4", "baseline from the fork"), ours)
+        right = _tag("div", _tag("h4", "candidate from the fork"), theirs)
+        yield _tag("div", left, right, class_="fork")
+    elif shown.stop < view.length:
+        yield _tag("small", f"… {counted(view.length - shown.stop, 'more token')}")
+
+
+def _tokens(view: RolloutView, tokens: range) -> Html:
+    starts = view.decoded.starts
+    spans = [
+        _tag("span", _with_line_breaks(text), class_=view.shade(shown), title=_tooltip(view, shown[-1]))
+        for text, shown in view.decoded.pieces(range(starts[tokens.start], starts[tokens.stop]))
+    ]
+    return _tag("pre", *spans)
+
+
+def _with_line_breaks(text: str) -> str:
+    return text.replace("↵", "↵\n")
+
+
+def _tooltip(view: RolloutView, token: int) -> str:
+    position = token - view.origin
+    if not (view.pair and view.candidate and 0 <= position < len(view.pair.delta)):
+        return f"id {view.token_ids[token]}"
+
+    columns = {
+        "baseline": view.baseline.logprobs,
+        "candidate": view.candidate.logprobs,
+        "delta": view.pair.delta,
+        "noise floor": view.pair.floor,
+    }
+    values = [f"{name} {number(float(column[position]))}" for name, column in columns.items()]
+    return f"token {position}: {', '.join(values)}"
+
+
+# Plots, as SVG.
+
+
+def _plot(plot: Plot) -> Html:
+    caption = [plot.title]
+    if isinstance(plot, Curves) and len(plot.series) > 1:
+        caption += [_tag("small", f"● {curve.name}", class_=curve.role) for curve in plot.series]
+
+    marks = list(_bars(plot) if isinstance(plot, Bars) else _curves(plot))
+    marks.append(_tag("path", d=f"M{_LEFT} {_TOP}V{_BOTTOM}h{_WIDTH}", class_="axis"))
+    for label, y in [(plot.bottom, _BOTTOM), (plot.top, _TOP)]:
+        marks.append(_tag("text", label, x=_LEFT - 6, y=y + 4, class_="y"))
+    for share, label in plot.ticks.items():
+        marks.append(_tag("text", label, x=round(_LEFT + share * _WIDTH), y=_BOTTOM + 16))
+
+    box = f"0 0 {_LEFT + _WIDTH + 24} {_BOTTOM + 22}"
+    drawing = _tag("svg", *marks, viewBox=box, role="img", **{"aria-label": plot.title})
+    return _tag("figure", _tag("figcaption", *caption), drawing)
+
+
+def _bars(plot: Bars) -> Iterator[Html]:
+    step = _WIDTH / len(plot.heights)
+    heights = plot.heights / (plot.heights.max() or 1) * _HEIGHT
+
+    for index, (height, role, detail) in enumerate(zip(heights, plot.roles, plot.details, strict=True)):
+        outline = f"M{_LEFT + step * index:.1f} {_BOTTOM}v{-height:.1f}h{step * 0.88:.1f}v{height:.1f}z"
+        yield _tag("path", _tag("title", detail), class_=f"bar {role}_bar", d=outline)
+
+
+def _curves(plot: Curves) -> Iterator[Html]:
+    for curve in plot.series:
+        points = zip(_LEFT + curve.across * _WIDTH, _BOTTOM - curve.up * _HEIGHT, strict=True)
+        yield _tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in points), class_=curve.role)

@@ -8,6 +8,11 @@ def colour(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def read_ahead_at_once(monkeypatch):
+    monkeypatch.setattr("rolltape.tui.panes.rollouts._PAINT_SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("browser")

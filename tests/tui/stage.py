@@ -15,6 +15,7 @@ from rolltape.traces.rollout import Rollout
 from rolltape.traces.writer import TraceWriter
 from rolltape.tui.app import Browser
 from rolltape.tui.model.session import Session
+from rolltape.tui.model.tasks import running_tasks
 from rolltape.tui.model.vocabulary import named_vocabulary
 
 PROMPT = "Tell me about the sea.\n"
@@ -110,12 +111,17 @@ class User:
         self.pilot, self.app = pilot, pilot.app
 
     async def settle(self):
-        """Until a few turns of the message loop run no job and change nothing: one job's result can start another."""
-        quiet, screen = 0, None
-        while quiet < 3:
-            await self.pilot.pause(0.001)
-            before, screen = screen, self.screen
-            quiet = 0 if self.app.running or not self.app.session or screen != before else quiet + 1
+        """Until two turns of the message loop find nothing left to do: one task's result can start another."""
+        idle_turns = 0
+        while idle_turns < 2:
+            while running_tasks(self.app):
+                await asyncio.sleep(0.005)
+
+            await self.pilot.pause(0)
+            screen = self.app.screen
+            queued = any(node.message_queue_size for node in [self.app, *screen.walk_children(with_self=True)])
+            is_busy = queued or running_tasks(self.app) or screen._layout_required or not self.app.session
+            idle_turns = 0 if is_busy else idle_turns + 1
 
     async def press(self, *keys):
         for key in keys:
@@ -148,7 +154,7 @@ class User:
     def place(self):
         """The rollout and position under the cursor."""
         text = self.app.query_one("#text")
-        return text.scene.id, text.cursor - text.scene.origin
+        return text.view.id, text.cursor - text.view.origin
 
     def style_of(self, text):
         """The style where the text first starts."""

@@ -7,141 +7,21 @@ from rolltape.traces.reader import Trace
 from rolltape.traces.storage.manifest import create_trace
 from rolltape.traces.writer import TraceWriter
 from rolltape.tui.app import Browser
+from rolltape.tui.model.rollout_list import ListQuery
 from rolltape.tui.model.session import Session
-from tests.tui.stage import ONSET, WORST, User, browsing, driven, encode, rollout, shifted, write
-
-
-@driven
-async def test_the_overview_says_whether_where_and_why(pair, vocabulary):
-    async with browsing(*pair, vocabulary, (80, 24)) as user:
-        cause = user.app.query_one("#overview").diagnosis.causes[0]
-        for shown in ("✗ diverged", "2 of 6 rollouts", "▲ first divergence: token 5", cause.code):
-            assert shown in user.screen
-        await user.press("y")
-        for shown in ("Fix:", "mean |delta|", "Tokens by delta", "by position", "Clip rate", "KL", "Entropy", "Reward"):
-            assert shown in user.app.clipboard
-        for key, shown in [("G", "Reward"), ("g", "2 of 6 rollouts")]:
-            assert shown not in user.screen
-            await user.press(key)
-            assert shown in user.screen
-        await user.click("first divergence:")
-        assert user.place == (WORST, ONSET)
-        await user.press("1", "c")
-        assert user.place == (cause.rollout, cause.position)
-
-
-@driven
-async def test_rollouts_sort_and_filter(pair, vocabulary):
-    async with browsing(*pair, vocabulary) as user:
-        await user.click("Rollouts")
-        assert user.listed[:2] == [WORST, "r4"]
-        await user.click("reward")
-        assert user.listed == ["r5", "r4", "r2", "r1", "r0", "r3"]
-        await user.press("S")
-        assert user.listed == ["r0", "r3", "r1", "r2", "r4", "r5"]
-        await user.press("w")
-        await user.submit("rewrd > 0")
-        assert "rewrd" in user.screen and "not found" in user.screen and len(user.listed) == 6
-        await user.submit("weight_version = 1 -- the second")
-        assert user.listed == ["r3", "r2"]
-        for text, found in [("WHALES 日本", ["r3"]), ("about the sea", ["r3", "r2"]), (".*", [])]:
-            await user.press("slash")
-            await user.submit(text)
-            assert user.listed == found
-        await user.press("enter", "y", "j", "escape", "j")
-        assert len(user.listed) == 6 and "日本語" in user.screen
-        await user.press("3")
-        assert user.place == ("r3", 0)
-        await user.press("escape")
-        await user.click("r4", times=2)
-        assert user.place == ("r4", 12)
-
-
-@driven
-async def test_at_parity_the_list_opens_on_its_worst_rollout(tmp_path, vocabulary):
-    rollouts = [rollout(f"r{number}") for number in range(60)]
-    rounded = [shifted(each, {3: (-1) ** number * number * 1e-7}) for number, each in enumerate(rollouts)]
-    async with browsing(write(tmp_path / "a", rollouts), write(tmp_path / "b", rounded), vocabulary) as user:
-        await user.press("3", "2")
-        assert "parity" in user.screen
-        assert user.listed[0] != "r0" and user.app.query_one("#list").cursor == 0
-
-
-@driven
-async def test_what_differs_between_any_two_runs_is_no_suspect(tmp_path, vocabulary):
-    configs = [{"instance_id": n, "parallel_config.master_port": n, "z.caching": n} for n in range(2)]
-    traces = [write(tmp_path / str(n), [rollout("r")], config=config) for n, config in enumerate(configs)]
-    async with browsing(*traces, vocabulary) as user:
-        await user.press("4")
-        assert "1 different" in user.screen
-        assert user.screen.index("z.caching") < user.screen.index("instance_id")
-
-
-@driven
-async def test_only_the_console_reaches_files_and_it_replaces_none(pair, vocabulary, tmp_path):
-    (file := tmp_path / "ids.csv").write_text("id\nr4\n")
-    async with browsing(*pair, vocabulary, (250, 36)) as user:
-        await user.press("2", "w")
-        await user.submit(f"id IN (FROM '{file}')")
-        assert len(user.listed) == 6 and "Permission" in user.screen
-        await user.press("escape", "5")
-        await user.submit(f"COPY (SELECT 1) TO '{file}'")
-        assert "exists" in user.screen
-        await user.submit(f"FROM '{file}'")
-        assert "1 row" in user.screen and "r4" in user.screen
-
-
-@driven
-async def test_the_next_rollout_is_read_before_the_key(pair, vocabulary):
-    async with browsing(*pair, vocabulary) as user:
-        await user.press("3")
-        assert set(user.app.session.kept) == {WORST, "r4", user.listed[2]}
-        ready = user.app.session.kept["r4"]
-        await user.press("right_square_bracket")
-        assert user.app.query_one("#text").scene is ready
-
-
-@driven
-async def test_text_that_only_the_candidate_has_is_found(tmp_path, vocabulary):
-    baseline = write(tmp_path / "a", [rollout("same"), rollout("forked")])
-    candidate = write(tmp_path / "b", [rollout("same"), rollout("forked", "The zebra"), rollout("extra", "zebra")])
-    async with browsing(baseline, candidate, vocabulary) as user:
-        await user.press("2", "slash")
-        await user.submit("zebra")
-        assert sorted(user.listed) == ["extra", "forked"]
-
-
-@driven
-async def test_settings_put_differences_first_above_the_events(pair, vocabulary):
-    async with browsing(*pair, vocabulary) as user:
-        await user.press("4")
-        screen = user.screen
-        assert screen.index("z.caching") < screen.index("a.same") < screen.index("pause") < screen.index("+2.500 s")
-
-
-@driven
-async def test_sql_jumps_to_a_token_reports_errors_and_can_be_cancelled(pair, vocabulary):
-    async with browsing(*pair, vocabulary) as user:
-        await user.press("5", "enter", "j", "enter")
-        assert user.place in [(WORST, 10), (WORST, 14)]
-        await user.press("5", "i")
-        await user.submit("SELEC 1")
-        assert "syntax error" in user.screen
-        await user.submit("SELECT 'r4' AS id, 3 AS position, 'infinity'::DATE")
-        assert "infinity" in user.screen
-        await user.press("enter")
-        assert user.place == ("r4", 3)
-        await user.press("5", "i")
-        user.app.focused.text = "SELECT sum(hash(range)) FROM range(10_000_000_000_000)"
-        user.app.simulate_key("enter")
-        await user.until("Querying")
-        await user.press("escape")
-        assert "Cancelled" in user.screen
-        # The lane has one thread, so this runs only if that query really stopped.
-        await user.submit("FROM range(10_000_000_000)")
-        assert "The first 100,000 rows" in user.screen
-        await user.press("G", "y", "ctrl+r")
-        assert user.app.clipboard == "99999" and "sum(hash" in user.screen
+from rolltape.tui.panes.pane import Jump
+from tests.tui.stage import (
+    HOSTILE,
+    ONSET,
+    WORST,
+    User,
+    browsing,
+    driven,
+    encode,
+    rollout,
+    shifted,
+    write,
+)
 
 
 @driven
@@ -217,3 +97,50 @@ async def test_a_pair_that_cannot_be_compared_ends_with_its_error(tmp_path, pair
     other = write(tmp_path / "other", [rollout("elsewhere")])
     app = Browser(partial(Session.open, pair[0], other, None))
     assert isinstance(await app.run_async(headless=True), RolltapeError)
+
+
+@driven
+async def test_a_rollout_opened_before_the_list_is_sorted_finds_its_place(pair, vocabulary, monkeypatch):
+    opened, rows = threading.Event(), ListQuery.run
+
+    def late_rows(*arguments):
+        opened.wait(60)
+        return rows(*arguments)
+
+    monkeypatch.setattr(ListQuery, "run", late_rows)
+    async with Browser(partial(Session.open, *pair, vocabulary)).run_test(size=(120, 36)) as pilot:
+        user = User(pilot)
+        await user.until("✗ diverged")
+        user.app.post_message(Jump("r4"))
+        await user.until("first divergence: token 12")
+        opened.set()
+        await user.until("2 of 6")
+        await user.press("escape", "enter")
+        assert user.place == ("r4", 12)
+
+
+@driven
+async def test_the_place_in_the_list_follows_a_filter(pair, vocabulary):
+    async with browsing(*pair, vocabulary) as user:
+        await user.press("3")
+        assert "1 of 6" in user.screen
+        await user.press("2", "w")
+        await user.submit("id IN ('r2', 'r4')")
+        await user.press("3")
+        assert user.place == (WORST, ONSET) and "1 of 2" in user.screen
+
+
+@driven
+async def test_markup_and_escape_bytes_stay_text_on_every_screen(tmp_path, vocabulary):
+    one = rollout(HOSTILE, HOSTILE + " 日本語 👨‍👩‍👧", finish_reason=HOSTILE)
+    baseline = write(tmp_path / "a", [one], name=HOSTILE, model=HOSTILE, config={HOSTILE: HOSTILE})
+    async with browsing(baseline, write(tmp_path / "b", [shifted(one, {1: -3})]), vocabulary, (160, 40)) as user:
+        for keys in (["1"], ["2"], ["3", "Y"], ["4"], ["5", "enter"]):
+            await user.press(*keys)
+            assert "[/INST] a[i] [bold red]x ␛[31m" in user.screen, keys
+            assert not set(user.screen + user.app.clipboard) & set("\x1b\x07\u202e")
+        assert "日本語 👨‍👩‍👧" in user.app.clipboard
+        await user.press("i")
+        await user.submit("SELECT '[/INST] a[i]' AS id")
+        await user.press("enter")
+        await user.until("no rollout with the id '[/INST] a[i]'")

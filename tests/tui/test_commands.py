@@ -5,11 +5,15 @@ import stat
 from html.parser import HTMLParser
 from pathlib import Path
 
-from benchmarks.browser import Terminal
+import pytest
+
+from rolltape.cli import main
+from rolltape.commands.common import already_warned
 from rolltape.tui.model.session import Session
 from rolltape.tui.report import render_report
 from tests.support import cli
 from tests.tui.stage import HOSTILE, rollout, shifted, write
+from tests.tui.terminal import Terminal
 
 
 class Document(HTMLParser):
@@ -30,6 +34,23 @@ def documented(verb):
     """The arguments of the first example of a verb in the manual."""
     page = (Path(__file__).parents[2] / "docs" / "browser.md").read_text(encoding="utf-8")
     return shlex.split(re.search(rf"^rolltape ({verb} .*)", page, re.M)[1], comments=True)
+
+
+@pytest.fixture
+def in_process(monkeypatch, capsys):
+    """Runs a command without the second that a new process takes, and returns its messages."""
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr("sys.argv", ["rolltape", *map(str, arguments)])
+        already_warned.clear()
+        with pytest.raises(SystemExit) as ending:
+            main()
+
+        messages = capsys.readouterr().err
+        assert ending.value.code == code and "Traceback" not in messages, messages
+        return messages
+
+    return run
 
 
 def test_view_needs_a_terminal(pair, folder):
@@ -68,24 +89,24 @@ def test_report_is_private_whole_and_never_overwrites(pair, vocabulary, folder, 
     assert file.read_text(encoding="utf-8") == written
 
 
-def test_a_report_never_replaces_its_input_and_asks_for_a_tokenizer_only_to_quote(pair, vocabulary, folder, tmp_path):
+def test_a_report_spares_its_input_and_wants_a_tokenizer_only_to_quote(pair, vocabulary, folder, tmp_path, in_process):
     report = ["report", folder / "baseline", folder / "candidate", "--force", "-o"]
-    assert "a part of the trace" in cli(*report, folder / "baseline" / "manifest.json", code=2).stderr
+    assert "a part of the trace" in in_process(*report, folder / "baseline" / "manifest.json", code=2)
     tokenizer = folder / "tokenizer.json"
-    assert "is the tokenizer" in cli(*report, tokenizer, "--tokenizer", tokenizer, code=2).stderr
-    assert cli(*report, tmp_path / "report.html").stderr.count("--tokenizer") == 1
-    assert "warning" not in cli(*report, tmp_path / "report.html", "--rollouts", 0).stderr
+    assert "is the tokenizer" in in_process(*report, tokenizer, "--tokenizer", tokenizer, code=2)
+    assert in_process(*report, tmp_path / "report.html").count("--tokenizer") == 1
+    assert "warning" not in in_process(*report, tmp_path / "report.html", "--rollouts", 0)
 
 
-def test_a_control_trace_is_opened_as_diff_opens_it(pair, folder, tmp_path):
+def test_a_control_trace_is_opened_as_diff_opens_it(pair, folder, tmp_path, in_process):
     control = shutil.copytree(folder / "candidate", tmp_path / "control")
     (control / "writer-0000" / "dropped.json").unlink()
     traces = [folder / "baseline", folder / "candidate", "--control", control]
     for verb, *more in (["report", "-o", tmp_path / "report.html"], ["sql", "-q", "SELECT 1"]):
-        assert "--salvage" in cli(verb, *traces, *more, code=2).stderr
-        assert "control was salvaged" in cli(verb, *traces, *more, "--salvage").stderr
-    assert "--salvage" in cli("view", *traces, code=2).stderr
-    assert "Name the candidate" in cli("sql", traces[0], "--free", "-q", "SELECT 1", code=2).stderr
+        assert "--salvage" in in_process(verb, *traces, *more, code=2)
+        assert "control was salvaged" in in_process(verb, *traces, *more, "--salvage")
+    assert "--salvage" in in_process("view", *traces, code=2)
+    assert "Name the candidate" in in_process("sql", traces[0], "--free", "-q", "SELECT 1", code=2)
 
 
 def test_report_loads_nothing_and_keeps_text_as_text(tmp_path, vocabulary):

@@ -1,4 +1,4 @@
-"""Whole screens, as text. After a change that you meant: ROLLTAPE_UPDATE_SNAPSHOTS=1 pytest tests/browser."""
+"""Whole screens, as text. After a change that you meant: ROLLTAPE_UPDATE_SNAPSHOTS=1 pytest tests/tui."""
 
 import dataclasses
 import os
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from rolltape.diagnosis.result import Cause, Diagnosis
-from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
 from tests.tui.stage import driven, running
 
@@ -23,9 +23,9 @@ class Staged(Session):
         cause = Cause("weights", "path", "candidate", 0.9, "Only rollouts after an update differ.", "Reload them.")
         return Diagnosis("diverged", [cause])
 
-    def scene(self, rollout):
+    def view(self, rollout):
         pair = self.listing.pair(rollout)
-        return Scene(self.vocabulary, dataclasses.replace(pair, floor=np.full(len(pair.delta), 0.01)), True)
+        return RolloutView(self.vocabulary, dataclasses.replace(pair, floor=np.full(len(pair.delta), 0.01)), True)
 
 
 def staged(pair, vocabulary):
@@ -38,7 +38,7 @@ def staged(pair, vocabulary):
 @pytest.mark.parametrize("size", [(80, 24), (140, 56)], ids=["80x24", "140x56"])
 @driven
 async def test_screens(pair, vocabulary, size, monkeypatch):
-    monkeypatch.setattr("rolltape.tui.bars._PATIENCE", np.inf)
+    monkeypatch.setattr("rolltape.tui.widgets.bars._PATIENCE_SECONDS", np.inf)
     shown = ""
     async with running(lambda progress: staged(pair, vocabulary), size) as user:
         for name, key in SCREENS.items():

@@ -1,0 +1,1 @@
+"""What is shown, before it is laid out. The browser and the report share it."""

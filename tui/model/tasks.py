@@ -1,91 +1,95 @@
-"""Slow work, off the screen's thread. In one lane the newest job wins, and stops the one before it."""
+"""Slow work, off the screen's thread."""
 
 import asyncio
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from textual.app import App
 from textual.dom import DOMNode
-from textual.worker import WorkType
+from textual.worker import Worker
 
 from rolltape.traces.errors import RolltapeError
 
 Result = TypeVar("Result")
+OnError = Callable[[RolltapeError], object]
 
 
-@dataclass(eq=False)
-class Job:
-    label: str = ""  # without one, the job shows no progress
-    started: float = field(default_factory=time.monotonic)
-    share: float | None = None  # of the work that is done
-    cancelled: bool = False
-    interrupt: Callable[[], None] = lambda: None
+class BackgroundTask(Worker[None]):
+    """A worker that can report its progress, and be stopped in the middle of a scan or a query."""
 
-    def progress(self, done: int, total: int) -> None:
-        if self.cancelled:
+    def __init__(self, owner: DOMNode, label: str, perform: Callable[["BackgroundTask"], Any]) -> None:
+        super().__init__(owner, partial(perform, self), description=label)
+        self.started = time.monotonic()
+        self.share_done: float | None = None
+        self.interrupt: Callable[[], None] | None = None
+
+    def report(self, done: int, total: int) -> None:
+        if self.is_cancelled:
             raise CancelledError
-        self.share = done / total if total else None
+        self.share_done = done / total if total else None
+
+    def keep_interrupting(self, future: Future[Any]) -> None:
+        # DuckDB forgets an interrupt that comes before its query starts.
+        while not future.done():
+            if interrupt := self.interrupt:
+                interrupt()
+            wait([future], timeout=0.02)
 
 
-class Lane:
-    def __init__(self, owner: DOMNode, running: list[Job]) -> None:
-        """`running` lists the jobs of every lane, for the status bar."""
-        self._owner, self._running = owner, running
+def running_tasks(app: App[Any]) -> list[BackgroundTask]:
+    return [worker for worker in app.workers if isinstance(worker, BackgroundTask)]
+
+
+class TaskSlot:
+    """Holds one task at a time: a new one stops the one before it.
+
+    It has a thread of its own. In Textual's shared pool, a held key would start a read for every row that it passes.
+    """
+
+    def __init__(self, owner: DOMNode) -> None:
+        self._owner = owner
         self._thread = ThreadPoolExecutor(1)
-        self._group = f"lane-{id(self)}"
-        self.job: Job | None = None
+        self.current: BackgroundTask | None = None
 
     def start(
         self,
         label: str,
-        work: Callable[[Job], Result],
+        work: Callable[[BackgroundTask], Result],
         done: Callable[[Result], object],
-        failed: Callable[[RolltapeError], object] | None = None,
+        failed: OnError | None = None,
     ) -> None:
-        """`done` or `failed` is called on the screen's thread, unless the job is stopped first."""
-        self.job = job = Job(label)
-        run: WorkType[None] = partial(self._run, job, work, done, failed or self._notify)
-        self._owner.run_worker(run, group=self._group, exclusive=True, description=label)
+        """`done` or `failed` is called on the screen's thread. Without a `label`, no progress is shown."""
+        self.stop()
+        self.current = BackgroundTask(self._owner, label, partial(self._perform, work, done, failed or self._notify))
+        self._owner.workers.add_worker(self.current, exclusive=False)
 
     def stop(self) -> None:
-        self.job = None
-        self._owner.workers.cancel_group(self._owner, self._group)
+        if self.current:
+            self.current.cancel()
+        self.current = None
 
-    async def _run(
+    async def _perform(
         self,
-        job: Job,
-        work: Callable[[Job], Result],
+        work: Callable[[BackgroundTask], Result],
         done: Callable[[Result], object],
-        failed: Callable[[RolltapeError], object],
+        failed: OnError,
+        task: BackgroundTask,
     ) -> None:
-        future = self._thread.submit(work, job)
-        self._running.append(job)
+        future = self._thread.submit(work, task)
         try:
             outcome = partial(done, await asyncio.wrap_future(future))
-        except RolltapeError as error:
-            outcome = partial(failed, error)
-        except OSError as error:
+        except (RolltapeError, OSError) as error:
             outcome = partial(failed, RolltapeError(str(error)))
         except asyncio.CancelledError:
-            job.cancelled = True
-            threading.Thread(target=_interrupt, args=(job, future)).start()
+            threading.Thread(target=task.keep_interrupting, args=[future]).start()
             raise
-        finally:
-            self._running.remove(job)
-            if self.job is job:
-                self.job = None
+
+        self.current = None
         outcome()
 
     def _notify(self, error: RolltapeError) -> None:
         self._owner.app.notify(str(error), severity="error")
-
-
-def _interrupt(job: Job, future: Future[Result]) -> None:
-    # Again and again, because DuckDB forgets an interrupt that comes before its query starts.
-    while not future.done():
-        job.interrupt()
-        wait([future], timeout=0.02)

@@ -1,1 +1,1 @@
-"""The five screens of the browser."""
+"""The five panes of the browser, and its help."""

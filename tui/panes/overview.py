@@ -1,7 +1,13 @@
-"""Whether the engines agree, where they first part, and why."""
+"""Whether the engines agree, where they first diverge, and why."""
 
+from collections.abc import Iterator
+from math import ceil
 from typing import ClassVar
 
+from rich.console import Group, RenderableType
+from rich.constrain import Constrain
+from rich.rule import Rule
+from rich.table import Column, Table
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
@@ -9,158 +15,192 @@ from rolltape.analysis.summary import Summary
 from rolltape.diagnosis.result import Cause, Diagnosis
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.text import counted
-from rolltape.tui import digest
-from rolltape.tui.census import census
-from rolltape.tui.model.plots import Bars, Curves, Plot
-from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model import overview
+from rolltape.tui.model.plots import Bars, Curves, Plot, comparison_plots, trace_plots
+from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
-from rolltape.tui.model.tasks import Job, Lane
+from rolltape.tui.model.tasks import TaskSlot
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.widgets.canvas import Line, Page, Span, beside, fit, paragraph, plain, rule
-from rolltape.tui.widgets.charts import GAP, grid
-from rolltape.tui.widgets.token_text import glimpse
+from rolltape.tui.widgets.canvas import Canvas, Unwrapped, beside, clickable, fit, hanging, paragraph, styled
+from rolltape.tui.widgets.charts import GAP, draw_plots
+from rolltape.tui.widgets.token_text import excerpt
 
 _METRICS_WIDTH = 50
+# From this width on, the metrics stand beside the causes.
+_TWO_COLUMNS = 122
+_COPIED_WIDTH = 100
 
-
-def badge(verdict: str) -> Span:
-    words, role = digest.verdict_mark(verdict)
-    return Span(f" {words} ", role)
+Parts = Iterator[RenderableType]
 
 
 class OverviewPane(Pane):
     TITLE = "Overview"
-    KEYS: ClassVar[Keys] = [("enter", "first divergence"), ("c", "a cause's token"), ("j k", "scroll"), ("y", "copy")]
-    ALONE: ClassVar[dict[str, str | None]] = {"enter": "first rollout", "c": None}
+    KEYS: ClassVar[Keys] = {"enter": "first divergence", "c": "a cause's token", "j k": "scroll", "y": "copy"}
+    KEYS_ALONE: ClassVar[Keys] = {"enter": "first rollout", "j k": "scroll", "y": "copy"}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open_first"),
         Binding("c", "next_cause"),
         Binding("y", "copy"),
     ]
 
-    def __init__(self, session: Session, running: list[Job]) -> None:
-        super().__init__(session, running)
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
         self.diagnosis: Diagnosis | RolltapeError | None = None
+
         self._summary = session.comparison.summary if session.comparison else None
-        self._plots: list[Plot] = digest.plots(self._summary) if self._summary else []
-        self._worst: Scene | None = None
-        self._visited = -1
-        self._diagnoses = Lane(self, running)
-        self._page = Page(self._draw, "summary", scrolls=True)
+        self._plots = comparison_plots(self._summary) if self._summary else []
+        self._worst: RolloutView | None = None
+        self._last_cause = -1
+        self._diagnosing = TaskSlot(self)
+        self._canvas = Canvas(self._draw, "summary", scrolls=True)
 
     def compose(self) -> ComposeResult:
-        yield self._page
+        yield self._canvas
+
+    def keys(self) -> Keys:
+        return self.KEYS if self._summary else self.KEYS_ALONE
 
     def on_mount(self) -> None:
-        session = self.session
         if not self._summary:
-            self.refresh_session(session)
-        elif self._summary.verdict != "identical" and (rollout := session.first_rollout()):
-            self.read(rollout, self._show_worst, self.lane)
+            self.refresh_session(self.session)
+        elif self._summary.verdict != "identical" and (rollout := self.session.first_rollout()):
+            self.read(rollout, self._show_worst, self.slot)
 
     def refresh_session(self, session: Session) -> None:
         super().refresh_session(session)
-        self.lane.start("", lambda job: census(session, job), self._show_plots)
-
-    def _show_plots(self, plots: list[Plot]) -> None:
-        self._plots = plots
-        self._page.redraw()
-
-    def _show_worst(self, scene: Scene) -> None:
-        self._worst = scene
-        self._page.redraw()
-        self._diagnoses.start("Diagnosing", lambda job: self.session.diagnose(), self._show_why, self._show_why)
-
-    def _show_why(self, diagnosis: Diagnosis | RolltapeError | None) -> None:
-        self.diagnosis = diagnosis
-        self._page.redraw()
-
-    @property
-    def _causes(self) -> list[Cause]:
-        return self.diagnosis.causes if isinstance(self.diagnosis, Diagnosis) else []
-
-    def _draw(self, width: int) -> list[Line]:
-        width -= 1
-        lines, plots = self._head(width), self._plots
-        if summary := self._summary:
-            left = width - _METRICS_WIDTH - GAP if width >= 122 and self._worst and self._worst.notes else width
-            story = self._where(left) + self._why(summary, left) + self._findings(summary, left)
-            if left < width:
-                bars, plots = ([plot for plot in plots if isinstance(plot, kind)] for kind in (Bars, Curves))
-                figures = self._metrics(summary, _METRICS_WIDTH) + grid(bars, _METRICS_WIDTH)
-                lines += beside([story, figures], left + GAP)
-            else:
-                lines += story + self._metrics(summary, width)
-        return lines + grid(plots, width)
-
-    def _head(self, width: int) -> list[Line]:
-        if self._summary:
-            lines = paragraph(
-                digest.headline(self._summary), width, "heading", [badge(self._summary.verdict), Span(" ")]
-            )
-        else:
-            trace = self.session.listing.baseline
-            size = f"{counted(trace.rollout_count, 'rollout')}, {counted(trace.token_count, 'token')}."
-            lines = [[Span(size if trace.rollout_count else "Waiting for the first rollout.", "heading")]]
-        lines.append([])
-        titles = max(len(trace.engine.title) for trace in self.session.traces.values())
-        for side, trace in self.session.traces.items():
-            lead = [Span(f"{side:<11}", "muted"), Span(f"{trace.engine.title:<{titles}}  ")]
-            lines.append([*lead, Span(fit(digest.engine_facts(trace.engine), max(width - titles - 13, 0)), "muted")])
-        for warning in self.session.warnings():
-            lines += paragraph(warning, width, "lower", [Span("! ", "lower")])
-        return [*lines, []]
-
-    def _where(self, width: int) -> list[Line]:
-        if not (scene := self._worst) or not scene.notes:
-            return []
-        # On a small screen the cause must stay in sight.
-        lines = glimpse(scene, width, 10 if self.app.size.height >= 36 else 4)
-        excerpt = [[span._replace(action="open_first") for span in line] for line in lines]
-        title = [Span("Where", "heading"), Span(f"  the worst rollout, {scene.id}", "muted")]
-        return [rule(title, width), *excerpt, []]
-
-    def _why(self, summary: Summary, width: int) -> list[Line]:
-        if summary.verdict != "diverged":
-            return []
-        lines = [rule("Why", width)]
-        if not isinstance(self.diagnosis, Diagnosis):
-            return [*lines, *paragraph(str(self.diagnosis or "Looking for causes…"), width, "muted"), []]
-        for number, cause in enumerate(self._causes):
-            facts = Span(f"  {digest.cause_facts(cause)}", "muted")
-            lines.append([Span(cause.code, "key", f"cause({number})"), facts])
-            lines += paragraph(cause.evidence, width, lead=[Span("  ")])
-            lines += [*paragraph(cause.fix, width, "good", [Span("  Fix: ", "heading")]), []]
-        return [*lines, *paragraph(digest.ADVICE, width, "muted"), []]
-
-    def _findings(self, summary: Summary, width: int) -> list[Line]:
-        lines = [
-            line for text in digest.findings(summary) for line in paragraph(text, width, lead=[Span("• ", "muted")])
-        ]
-        return [rule("Findings", width), *lines, []] if lines else []
-
-    def _metrics(self, summary: Summary, width: int) -> list[Line]:
-        rows = [
-            [Span(f"{title:<21}", "muted"), Span(f"{value:>8}", "heading"), Span(f"  {interval}", "muted")]
-            for title, value, interval in digest.metrics(summary)
-        ]
-        across = min(max((width + GAP) // (_METRICS_WIDTH + GAP), 1), 2)
-        each = max(-(-len(rows) // across), 1)
-        columns = beside([rows[start : start + each] for start in range(0, len(rows), each)], (width + GAP) // across)
-        return [rule([Span("Metrics", "heading"), Span("  with 95% intervals", "muted")], width), *columns, []]
+        self.slot.start("", lambda task: trace_plots(session, task), self._show_plots)
 
     def action_open_first(self) -> None:
         if rollout := self.session.first_rollout():
             self.post_message(Jump(rollout))
 
     def action_next_cause(self) -> None:
-        self.action_cause((self._visited + 1) % max(len(self._causes), 1))
+        if self._causes:
+            self.action_open_cause((self._last_cause + 1) % len(self._causes))
 
-    def action_cause(self, number: int) -> None:
-        self._visited = number
-        for cause in self._causes[number : number + 1]:
-            if cause.rollout:
-                self.post_message(Jump(cause.rollout, cause.position))
+    def action_open_cause(self, index: int) -> None:
+        self._last_cause = index
+        cause = self._causes[index]
+        if cause.rollout:
+            self.post_message(Jump(cause.rollout, cause.position))
 
     def action_copy(self) -> None:
-        self.app.copy_to_clipboard(plain(self._draw(100)))
+        self.app.copy_to_clipboard(self._canvas.plain_text(_COPIED_WIDTH))
+
+    @property
+    def _causes(self) -> list[Cause]:
+        return self.diagnosis.causes if isinstance(self.diagnosis, Diagnosis) else []
+
+    def _show_plots(self, plots: list[Plot]) -> None:
+        self._plots = plots
+        self._canvas.redraw()
+
+    def _show_worst(self, view: RolloutView) -> None:
+        self._worst = view
+        self._canvas.redraw()
+
+        show = self._show_diagnosis
+        self._diagnosing.start("Diagnosing", lambda task: self.session.diagnose(), show, failed=show)
+
+    def _show_diagnosis(self, diagnosis: Diagnosis | RolltapeError | None) -> None:
+        self.diagnosis = diagnosis
+        self._canvas.redraw()
+
+    def _draw(self, width: int) -> RenderableType:
+        width -= 1  # a margin beside the scroll bar
+        return Constrain(Group(*self._head(width), *self._body(width)), width)
+
+    def _head(self, width: int) -> Parts:
+        traces = self.session.traces
+
+        if summary := self._summary:
+            badge = styled(overview.badge(summary.verdict), " ")
+            yield hanging([(badge, paragraph(overview.headline(summary), "heading"))])
+        elif (trace := traces["trace"]).rollout_count:
+            size = f"{counted(trace.rollout_count, 'rollout')}, {counted(trace.token_count, 'token')}."
+            yield paragraph(size, "heading")
+        else:
+            yield paragraph("Waiting for the first rollout.", "heading")
+        yield ""
+
+        title_width = max(len(trace.engine.title) for trace in traces.values()) + 2
+        for side, trace in traces.items():
+            line = styled((side.ljust(11), "muted"), trace.engine.title.ljust(title_width))
+            facts = fit(overview.engine_facts(trace.engine), max(width - line.cell_len, 0))
+            yield Unwrapped([styled(line, (facts, "muted"))])
+
+        yield hanging((("! ", "lower"), paragraph(warning, "lower")) for warning in self.session.warnings())
+        yield ""
+
+    def _body(self, width: int) -> Parts:
+        summary, plots = self._summary, self._plots
+
+        if summary and width >= _TWO_COLUMNS and self._worst and self._worst.notes:
+            bars: list[Plot] = [plot for plot in plots if isinstance(plot, Bars)]
+            plots = [plot for plot in plots if isinstance(plot, Curves)]
+            left_width = width - _METRICS_WIDTH - GAP
+
+            columns = Table.grid(Column(width=left_width), Column(width=GAP), Column(width=_METRICS_WIDTH))
+            figures = Group(*_metrics(summary, _METRICS_WIDTH), Unwrapped(draw_plots(bars, _METRICS_WIDTH)))
+            columns.add_row(Group(*self._explanation(summary, left_width)), "", figures)
+            yield columns
+        elif summary:
+            yield from self._explanation(summary, width)
+            yield from _metrics(summary, width)
+
+        yield Unwrapped(draw_plots(plots, width))
+
+    def _explanation(self, summary: Summary, width: int) -> Parts:
+        if self._worst and self._worst.notes:
+            yield from self._where(self._worst, width)
+
+        if summary.verdict == "diverged":
+            yield from self._why()
+
+        if findings := overview.findings(summary):
+            yield _heading("Findings")
+            yield hanging((("• ", "muted"), paragraph(finding)) for finding in findings)
+            yield ""
+
+    def _where(self, worst: RolloutView, width: int) -> Parts:
+        # On a small screen the cause must stay in sight.
+        height = 10 if self.app.size.height >= 36 else 4
+
+        yield _heading("Where", f"the worst rollout, {worst.id}")
+        yield Unwrapped([clickable(line, "open_first") for line in excerpt(worst, width, height)])
+        yield ""
+
+    def _why(self) -> Parts:
+        yield _heading("Why")
+
+        for index, cause in enumerate(self._causes):
+            code = clickable(styled((cause.code, "key")), f"open_cause({index})")
+            yield styled(code, (f"  {overview.cause_facts(cause)}", "muted"))
+            yield hanging([("  ", paragraph(cause.evidence))])
+            yield hanging([(("  Fix: ", "heading"), paragraph(cause.fix, "good"))])
+            yield ""
+
+        if isinstance(self.diagnosis, Diagnosis):
+            yield paragraph(overview.ABOUT_CAUSES, "muted")
+        else:
+            yield paragraph(str(self.diagnosis or "Looking for causes…"), "muted")
+        yield ""
+
+
+def _heading(title: str, remark: str = "") -> Rule:
+    words = styled((title, "heading"), (remark and f"  {remark}", "muted"))
+    return Rule(words, style="rule", align="left")
+
+
+def _metrics(summary: Summary, width: int) -> Parts:
+    lines = [
+        styled((row.title.ljust(21), "muted"), (row.value.rjust(8), "heading"), (f"  {row.interval}", "muted"))
+        for row in overview.metric_rows(summary)
+    ]
+    if width >= 2 * _METRICS_WIDTH + GAP:
+        half = ceil(len(lines) / 2)
+        lines = beside([lines[:half], lines[half:]], (width + GAP) // 2)
+
+    yield _heading("Metrics", "with 95% intervals")
+    yield Unwrapped(lines)
+    yield ""

@@ -1,4 +1,4 @@
-"""What the screens share."""
+"""What the panes share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from textual.containers import Vertical
 from textual.message import Message
 from textual.widget import Widget
 
-from rolltape.tui.model.rollout_view import Scene
+from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
-from rolltape.tui.model.tasks import Job, Lane
+from rolltape.tui.model.tasks import TaskSlot
 
-Keys = list[tuple[str, str]]
+Keys = dict[str, str]  # what each key does
 
 
 @dataclass
@@ -27,29 +27,26 @@ class Pane(Vertical):
     TITLE: ClassVar[str]
     # For the help, most useful first. The status bar shows as many as fit.
     KEYS: ClassVar[Keys]
-    # What some of those mean in one trace alone; None where they mean nothing.
-    ALONE: ClassVar[dict[str, str | None]] = {}
 
-    def __init__(self, session: Session, running: list[Job]) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(id=self.TITLE.lower())
         self.session = session
-        self.lane = Lane(self, running)
+        self.slot = TaskSlot(self)
 
     def keys(self) -> Keys:
-        meanings = dict(self.KEYS) | ({} if self.session.comparison else self.ALONE)
-        return [(key, meaning) for key, meaning in meanings.items() if meaning]
+        return self.KEYS
 
     def first_focus(self) -> Widget:
         return next(widget for widget in self.query("*") if widget.can_focus and widget.display)
 
-    def read(self, rollout: str, show: Callable[[Scene], None], lane: Lane) -> None:
-        """Shows a scene that is at hand at once, so that the screen is painted once."""
+    def read(self, rollout: str, show: Callable[[RolloutView], None], slot: TaskSlot) -> None:
+        """Shows a rollout that is at hand at once, so that the screen is painted once."""
         session = self.session
-        if scene := session.kept.get(rollout):
-            lane.stop()
-            show(scene)
+        if view := session.views.get(rollout):
+            slot.stop()
+            show(view)
         else:
-            lane.start("Reading", lambda job: session.scene(rollout), show)
+            slot.start("Reading", lambda task: session.view(rollout), show)
 
     def refresh_session(self, session: Session) -> None:
         """A live trace has grown."""

@@ -4,136 +4,172 @@ import math
 
 import numpy as np
 from rich.cells import cell_len
+from rich.text import Text
 
 from rolltape.traces.rollout import Rollout
-from rolltape.tui.model.formatting import MISSING, figure, percent
-from rolltape.tui.model.rollout_view import EXCESSES, PROBABILITIES, SHADES, Scene
-from rolltape.tui.widgets.canvas import Line, Span, beside, fit, joined, spread
+from rolltape.tui.model.formatting import MISSING, Phrase, number, percent
+from rolltape.tui.model.rollout_view import EXCESSES, PLAIN, PROBABILITIES, RolloutView
+from rolltape.tui.widgets.canvas import beside, fit, merged, spread, styled
 from rolltape.tui.widgets.charts import BLOCKS
 
 _FACTS_WIDTH = 35
-Sides = dict[str, Rollout]
+_LABEL_WIDTH = 11
 
 
-def inspect(scene: Scene, token: int, width: int) -> list[Line]:
+def inspect_token(view: RolloutView, token: int, width: int) -> list[Text]:
     """One column, or two where there is room."""
-    if not 0 <= token < scene.length:
+    if not 0 <= token < view.length:
         return []
-    position, token_id = token - scene.origin, int(scene.token_ids[token])
-    where = f"token {position}" if position >= 0 else f"prompt token {token}"
-    wide = width > 2 * _FACTS_WIDTH
-    facts_width = _FACTS_WIDTH if wide else width
-    name = fit(scene.vocabulary.label(token_id), facts_width - len(where) - 14).rstrip()
-    title = [Span(where + "  ", "heading"), Span(name, "key")]
-    facts = [spread(title, [Span(f"id {token_id}", "muted")], facts_width)]
+
+    two_columns = width > 2 * _FACTS_WIDTH
+    facts_width = _FACTS_WIDTH if two_columns else width
+    title = _title(view, token, facts_width)
+
+    position = token - view.origin
     if position < 0:
-        return [*facts, [], [Span("Prompt tokens have no logprobs.", "muted")]]
-    sides = {"baseline": scene.baseline} if scene.deltas else {"": scene.baseline}
-    if scene.candidate is not None and (scene.fork is None or position <= scene.fork):
-        sides["candidate"] = scene.candidate
-    sides = {name: rollout for name, rollout in sides.items() if position < len(rollout.token_ids)}
-    values, verdict = _values(scene, sides, position, facts_width), _verdict(scene, position)
-    if wide:
-        return beside(
-            [facts + verdict + values, _top(scene, sides, position, width - facts_width - 3)], facts_width + 3
-        )
-    return [*facts, [], *verdict, *([[]] if verdict else []), *values, [], *_top(scene, sides, position, width)]
+        return [title, Text(), styled(("Prompt tokens have no logprobs.", "muted"))]
+
+    sides = {"baseline" if view.pair else "": view.baseline}
+    if view.candidate and position < len(view.candidate.token_ids) and (view.fork is None or position <= view.fork):
+        sides["candidate"] = view.candidate
+
+    delta = _delta(view, position)
+    values = _values(view, sides, position, facts_width)
+    if two_columns:
+        top_k = _top_k(view, sides, position, width - facts_width - 3)
+        return beside([[title, *delta, *values], top_k], facts_width + 3)
+
+    lines = [title]
+    for block in filter(None, [delta, values, _top_k(view, sides, position, width)]):
+        lines += [Text(), *block]
+    return lines
 
 
-def _verdict(scene: Scene, position: int) -> list[Line]:
-    if not (deltas := scene.deltas):
+def _title(view: RolloutView, token: int, width: int) -> Text:
+    token_id = int(view.token_ids[token])
+    where = f"token {token - view.origin}" if token >= view.origin else f"prompt token {token}"
+    label = fit(view.vocabulary.label(token_id), width - len(where) - 14).rstrip()
+
+    return spread(styled((f"{where}  ", "heading"), (label, "key")), styled((f"id {token_id}", "muted")), width)
+
+
+def _delta(view: RolloutView, position: int) -> list[Text]:
+    if not view.pair:
         return []
-    if position >= len(deltas.delta):
-        return [[Span("Not compared: the tokens differ.", "muted")]]
-    delta, floor = float(deltas.delta[position]), float(deltas.floor[position])
-    direction = "higher" if delta > 0 else "lower"
-    judged = Span("within the floor", "good")
-    if math.isnan(delta):
-        judged = Span("not comparable", "lower")
-    elif abs(delta) > floor:
-        times = abs(delta) / floor if floor else math.inf
-        size = "over" if times >= 1e6 else f"{times:,.{1 if times < 100 else 0}f}×"
-        judged = Span(f"{'▲' if delta > 0 else '▼'} {size} the floor", direction)
+    if position >= len(view.pair.delta):
+        return [styled(("Not compared: the tokens differ.", "muted"))]
+
+    delta = float(view.pair.delta[position])
+    floor = float(view.pair.floor[position])
     ratio = math.inf if delta > 700 else math.exp(delta)
     return [
-        [Span("delta  ", "muted"), Span(f"{figure(delta, True):<9}", "heading"), judged],
-        [Span("ratio  ", "muted"), Span(f"{figure(ratio):<9}"), Span("noise floor ", "muted"), Span(figure(floor))],
+        styled(("delta  ", "muted"), (f"{number(delta, signed=True):<9}", "heading"), _against_floor(delta, floor)),
+        styled(("ratio  ", "muted"), f"{number(ratio):<9}", ("noise floor ", "muted"), number(floor)),
     ]
 
 
-def _values(scene: Scene, sides: Sides, position: int, width: int) -> list[Line]:
-    column = (width - 11) // 2
-    said = [_said(scene, rollout, position) for rollout in sides.values()]
-    lines = [[Span(" " * 11 + "".join(name.rjust(column) for name in sides), "muted")]] if scene.deltas else []
-    for name in said[0]:
-        if any(side[name] is not None for side in said):
-            cells = [fit(side[name] or MISSING, column - 1).rstrip() for side in said]
-            lines.append([Span(f"{name:<11}", "muted"), *[Span(_right(text, column)) for text in cells]])
+def _against_floor(delta: float, floor: float) -> Phrase:
+    if math.isnan(delta):
+        return Phrase("not comparable", "lower")
+    if not abs(delta) > floor:
+        return Phrase("within the floor", "good")
+
+    times = abs(delta) / floor if floor else math.inf
+    size = "over" if times >= 1e6 else f"{times:,.{1 if times < 100 else 0}f}×"
+    arrow, role = ("▲", "higher") if delta > 0 else ("▼", "lower")
+    return Phrase(f"{arrow} {size} the floor", role)
+
+
+def _values(view: RolloutView, sides: dict[str, Rollout], position: int, width: int) -> list[Text]:
+    """A table with a column for each side, and a row for each value that either has."""
+    column_width = (width - _LABEL_WIDTH) // 2
+    columns = [_values_of(view, rollout, position) for rollout in sides.values()]
+
+    def row(label: str, cells: list[str], role: str = "") -> Text:
+        cut = [fit(cell, column_width - 1).rstrip() for cell in cells]
+        aligned = "".join(" " * (column_width - cell_len(cell)) + cell for cell in cut)
+        return styled((label.ljust(_LABEL_WIDTH), "muted"), (aligned, role))
+
+    lines = [row("", list(sides), "muted")] if view.pair else []
+    for label in ("sampled", "logprob", "probability", "rank", "entropy", "would pick"):
+        if any(label in column for column in columns):
+            lines.append(row(label, [column.get(label) or MISSING for column in columns]))
     return lines
 
 
-def _right(text: str, width: int) -> str:
-    return " " * (width - cell_len(text)) + text
+def _values_of(view: RolloutView, rollout: Rollout, position: int) -> dict[str, str]:
+    token_id = int(rollout.token_ids[position])
+    values = {"logprob": "unknown"}
+
+    if position == view.fork:
+        values["sampled"] = view.vocabulary.label(token_id)
+
+    if rollout.unknown is None or not rollout.unknown[position]:
+        logprob = float(rollout.logprobs[position])
+        values["logprob"] = number(logprob, digits=4)
+        values["probability"] = percent(math.exp(min(logprob, 1)))
+
+    if rollout.ranks is not None and rollout.ranks[position] >= 1:
+        values["rank"] = str(rollout.ranks[position])
+    elif rollout.top_ids is not None and token_id in (top_ids := rollout.top_ids[position].tolist()):
+        values["rank"] = str(top_ids.index(token_id) + 1)
+
+    if rollout.entropies is not None:
+        values["entropy"] = number(float(rollout.entropies[position]))
+    if rollout.picked_ids is not None and rollout.picked_ids[position] >= 0:
+        values["would pick"] = view.vocabulary.label(int(rollout.picked_ids[position]))
+    return values
 
 
-def _said(scene: Scene, rollout: Rollout, position: int) -> dict[str, str | None]:
-    known = rollout.unknown is None or not rollout.unknown[position]
-    logprob, token_id = float(rollout.logprobs[position]), int(rollout.token_ids[position])
-    rank = None if rollout.ranks is None or rollout.ranks[position] < 1 else str(rollout.ranks[position])
-    if rank is None and rollout.top_ids is not None:
-        listed = rollout.top_ids[position].tolist()
-        rank = str(listed.index(token_id) + 1) if token_id in listed else None
-    picked = None if rollout.picked_ids is None or rollout.picked_ids[position] < 0 else rollout.picked_ids[position]
-    return {
-        "sampled": scene.vocabulary.label(token_id) if position == scene.fork else None,
-        "logprob": figure(logprob, digits=4) if known else "unknown",
-        "probability": percent(math.exp(min(logprob, 1))) if known else None,
-        "rank": rank,
-        "entropy": None if rollout.entropies is None else figure(float(rollout.entropies[position])),
-        "would pick": None if picked is None else scene.vocabulary.label(int(picked)),
-    }
-
-
-def _top(scene: Scene, sides: Sides, position: int, width: int) -> list[Line]:
+def _top_k(view: RolloutView, sides: dict[str, Rollout], position: int, width: int) -> list[Text]:
     if not any(rollout.top_k for rollout in sides.values()):
-        return [[Span("No top-k was recorded.", "muted")]]
-    column = min((width + 2) // len(sides), 32)
-    return beside([_top_of(scene, name, rollout, position, column - 2) for name, rollout in sides.items()], column)
+        return [styled(("No top-k was recorded.", "muted"))]
+
+    column_width = min((width + 2) // len(sides), 32)
+    columns = [_top_k_of(view, side, rollout, position, column_width - 2) for side, rollout in sides.items()]
+    return beside(columns, column_width)
 
 
-def _top_of(scene: Scene, name: str, rollout: Rollout, position: int, width: int) -> list[Line]:
-    lines = [[Span(f"{name} top {rollout.top_k or 'k'}".strip(), "muted")]]
+def _top_k_of(view: RolloutView, side: str, rollout: Rollout, position: int, width: int) -> list[Text]:
+    lines = [styled((f"{side} top {rollout.top_k or 'k'}".strip(), "muted"))]
     if rollout.top_ids is None or rollout.top_logprobs is None:
-        return [*lines, [Span("not recorded", "muted")]]
+        return [*lines, styled(("not recorded", "muted"))]
+
     for token_id, logprob in zip(rollout.top_ids[position].tolist(), rollout.top_logprobs[position], strict=True):
         if token_id >= 0:
             mark, role = ("▸", "key") if token_id == rollout.token_ids[position] else (" ", "")
-            label = fit(scene.vocabulary.label(token_id), width - 9)
-            lines.append([Span(f"{mark}{label}{figure(float(logprob)):>8}", role)])
+            label = fit(view.vocabulary.label(token_id), width - 9)
+            lines.append(styled((f"{mark}{label}{number(float(logprob)):>8}", role)))
     return lines
 
 
-def minimap(scene: Scene, token: int, width: int) -> Line:
+def minimap(view: RolloutView, token: int, width: int) -> Text:
     """The whole completion on one line: in each cell its largest delta, or for one trace its least likely token."""
-    values = np.nan_to_num(scene.deltas.delta if scene.deltas else scene.baseline.logprobs, posinf=0, neginf=0)
+    values = np.nan_to_num(view.pair.delta if view.pair else view.baseline.logprobs, posinf=0, neginf=0)
     if not len(values):
-        return []
-    edges = np.arange(width) * len(values) // width
-    highest, lowest = np.maximum.reduceat(values, edges), np.minimum.reduceat(values, edges)
+        return Text()
+
+    cell_starts = np.arange(width) * len(values) // width
+    highest = np.maximum.reduceat(values, cell_starts)
+    lowest = np.minimum.reduceat(values, cell_starts)
     sizes = np.maximum(highest, -lowest)
     heights = (sizes / max(float(sizes.max()), EXCESSES[-1]) * 6).round().astype(int) + 1
-    shaded = np.maximum.reduceat(scene.shades[scene.origin : scene.origin + len(values)], edges) > SHADES.index("")
-    roles = np.where(shaded, np.where(highest > -lowest, "higher_bar", "lower_bar"), "rule")
-    line = [Span(BLOCKS[height], role) for height, role in zip(heights.tolist(), roles.tolist(), strict=True)]
-    if 0 <= (position := token - scene.origin) < len(values):
-        line[(2 * position + 1) * width // (2 * len(values))] = Span("┃", "heading")
-    return joined(line)
+
+    shades = view.shades[view.origin : view.origin + len(values)]
+    is_shaded = np.maximum.reduceat(shades, cell_starts) > PLAIN
+    roles = np.where(is_shaded, np.where(highest > -lowest, "higher_bar", "lower_bar"), "rule")
+
+    cells = [(BLOCKS[height], role) for height, role in zip(heights.tolist(), roles.tolist(), strict=True)]
+    if 0 <= (position := token - view.origin) < len(values):
+        cells[(2 * position + 1) * width // (2 * len(values))] = ("┃", "heading")
+    return merged(cells)
 
 
-def legend(compared: bool) -> Line:
+def legend(compared: bool) -> Text:
     if not compared:
-        shades = [Span(f" <{share:.1%} ".replace(".0", ""), f"lower{n}") for n, share in enumerate(PROBABILITIES, 1)]
-        return [Span("probability ", "muted"), *shades]
-    lower = [Span(text, f"lower{level}") for level, text in ((3, " - "), (2, " - "), (1, " - "))]
-    higher = [Span(" + ", f"higher{level}") for level in (1, 2, 3)]
-    return [Span("candidate lower ", "muted"), *lower, Span(" noise ", "muted"), *higher, Span(" higher", "muted")]
+        shades = [(f" <{100 * share:g}% ", f"lower{level}") for level, share in enumerate(PROBABILITIES, 1)]
+        return styled(("probability ", "muted"), *shades)
+
+    lower = [(" - ", f"lower{level}") for level in (3, 2, 1)]
+    higher = [(" + ", f"higher{level}") for level in (1, 2, 3)]
+    return styled(("candidate lower ", "muted"), *lower, (" noise ", "muted"), *higher, (" higher", "muted"))

@@ -1,9 +1,11 @@
 """Colours by role. Blue and orange suit the colour-blind; under NO_COLOR, bold and underline take their place."""
 
+import io
 from dataclasses import dataclass
 from functools import cache
 
-from rich.style import Style
+import rich.theme
+from rich.console import Console
 from textual.color import Color
 from textual.theme import Theme
 
@@ -34,8 +36,6 @@ _TINTS = (0.18, 0.36, 0.58)
 
 _BARS = ("higher", "lower", "muted", "accent")
 
-Palette = dict[str, Style]
-
 _PLAIN_ROLES = {
     "background": "default on default",
     "panel": "none",
@@ -61,35 +61,34 @@ _PLAIN_ROLES = {
 
 
 def roles(colours: Colours) -> dict[str, str]:
-    shades = {
-        f"{name}{level}": f"on {colours.tint(colour, strength)}"
-        for name, colour in _SHADES.items()
-        for level, strength in enumerate(_TINTS, 1)
+    """Each role's style, as Rich writes it."""
+    styles = {
+        "background": f"{colours.foreground} on {colours.background}",
+        "panel": f"on {colours.panel}",
+        "muted": colours.muted,
+        "rule": colours.rule,
+        "heading": "bold",
+        "higher": colours.higher,
+        "lower": colours.lower,
+        "good": colours.good,
+        "accent": colours.accent,
+        "key": f"bold {colours.accent}",
+        "selected": f"on {colours.tint(colours.accent, 0.22)}",
+        "cursor": f"bold {colours.background} on {colours.foreground}",
+        "tab": f"bold {colours.background} on {colours.accent}",
+        "bad_badge": f"bold {colours.background} on {colours.lower}",
+        "good_badge": f"bold {colours.background} on {colours.good}",
+        "first": f"bold underline {colours.background} on {colours.accent}",
+        "broken": f"strike on {colours.tint(_SHADES['lower'], _TINTS[-1])}",
     }
-    bars = {f"{name}_bar": colours.tint(getattr(colours, name), 0.7) for name in _BARS}
-    return (
-        shades
-        | bars
-        | {
-            "background": f"{colours.foreground} on {colours.background}",
-            "panel": f"on {colours.panel}",
-            "muted": colours.muted,
-            "rule": colours.rule,
-            "heading": "bold",
-            "higher": colours.higher,
-            "lower": colours.lower,
-            "good": colours.good,
-            "accent": colours.accent,
-            "key": f"bold {colours.accent}",
-            "selected": f"on {colours.tint(colours.accent, 0.22)}",
-            "cursor": f"bold {colours.background} on {colours.foreground}",
-            "tab": f"bold {colours.background} on {colours.accent}",
-            "bad_badge": f"bold {colours.background} on {colours.lower}",
-            "good_badge": f"bold {colours.background} on {colours.good}",
-            "first": f"bold underline {colours.background} on {colours.accent}",
-            "broken": f"strike on {colours.tint(_SHADES['lower'], _TINTS[-1])}",
-        }
-    )
+
+    for name, colour in _SHADES.items():
+        for level, strength in enumerate(_TINTS, 1):
+            styles[f"{name}{level}"] = f"on {colours.tint(colour, strength)}"
+
+    for name in _BARS:
+        styles[f"{name}_bar"] = colours.tint(getattr(colours, name), 0.7)
+    return styles
 
 
 def themes() -> list[Theme]:
@@ -112,8 +111,15 @@ def themes() -> list[Theme]:
 
 
 @cache
-def palette(theme: str | None, ground: str) -> Palette:
-    """Whole styles on the role `ground`, since asking a widget for its own is slow. No theme means NO_COLOR."""
-    described = {"": "none"} | (roles(COLOURS[theme]) if theme else _PLAIN_ROLES)
-    base = Style.parse(described["background"]) + Style.parse(described[ground])
-    return {role: base + Style.parse(style) for role, style in described.items()}
+def themed_console(theme: str | None) -> Console:
+    """Knows each role's style, and takes every string literally. No theme means NO_COLOR."""
+    styles = roles(COLOURS[theme]) if theme else _PLAIN_ROLES
+    return Console(
+        file=io.StringIO(),
+        width=80,
+        height=24,
+        theme=rich.theme.Theme(styles),
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )

@@ -1,230 +1,263 @@
-"""A scene laid out in rows of a given width, and each row drawn on demand."""
+"""A rollout's text in rows, with a cursor on one token. Only the rows in sight are drawn."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from rich.cells import cell_len
+from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Size
 from textual.message import Message
 from textual.strip import Strip
 
-from rolltape.tui.model.rollout_view import Scene
-from rolltape.tui.widgets.canvas import Line, Lines, Span, fit, joined, rule, to_strip, width_of
+from rolltape.tui.model.rollout_view import RolloutView
+from rolltape.tui.widgets.canvas import LineView, fit, merged, ruled, styled
 
-Characters = tuple[int, int]
-_EXCERPT = 1000  # tokens on each side
+_EXCERPT_TOKENS = 1000  # on each side
+_NO_TEXT = range(0)
 
 
-class Sheet:
-    """A row is a range of the scene's characters, or a finished line such as a heading."""
+class TextLayout:
+    """A row is a range of the rollout's characters, or a finished line such as a heading."""
 
-    def __init__(self, scene: Scene, width: int, excerpt: bool = False) -> None:
+    def __init__(self, view: RolloutView, width: int, excerpt: bool = False) -> None:
         """An `excerpt` holds only the text around the first divergence."""
-        self.scene = scene
-        self.gutter = len(str(max(scene.length - scene.origin, 10))) + 2
-        self.width = max(width - self.gutter, 12)
-        self.rows: list[Characters | Line] = []
-        # The rows that hold text, and the character at which each starts.
+        self.view = view
+        self.gutter = len(str(max(view.length - view.origin, 10))) + 2
+        self.rows: list[range | Text] = []
+
+        self._width = max(width - self.gutter, 12)
+        self._half = (self._width - 3) // 2
+        self._notes = sorted((view.decoded.anchor(at), note) for at, note in view.notes.items() if at < view.length)
+
+        # The characters of each row that has some, and its number among all rows.
+        self._text: list[range] = []
         self._text_rows: list[int] = []
-        self._starts: list[int] = []
         # After a fork, the candidate's characters beside each row.
-        self._branch: dict[int, Characters] = {}
-        self._half = (self.width - 3) // 2
-        self._notes = sorted((scene.passage.anchor(at), note) for at, note in scene.notes.items() if at < scene.length)
-        shown = scene.around(_EXCERPT) if excerpt else range(scene.length)
-        for section in scene.sections(shown):
-            self.rows.append([Span(" " * self.gutter), *rule(section.title, self.width, "accent")])
-            self._add(scene.passage.wrap(section.first, section.last, self.width))
-        if scene.fork is not None and scene.origin + scene.fork <= shown.stop:
-            self._add_fork(scene.origin + scene.fork, shown.stop, _EXCERPT if excerpt else None)
+        self._branch: dict[int, range] = {}
 
-    def _add(self, lines: list[Characters], beside: Sequence[Characters] = ()) -> None:
-        """Rows of text, with each note under the row that it is about."""
-        starts = [start for start, _ in lines]
-        held = range(starts[0], lines[-1][1]) if lines else range(0)
-        noted = [(bisect_right(starts, at), at, note) for at, note in self._notes if at in held]
-        done = 0
-        for stop, character, note in [*noted, (len(lines), 0, "")]:
-            numbers = range(len(self.rows), len(self.rows) + stop - done)
-            self._text_rows += numbers
-            self._branch.update(zip(numbers, beside[done:stop], strict=False))
-            self.rows += lines[done:stop]
-            done = stop
-            if note:
-                self.rows.append(self._pointer(self.scene.passage.column(starts[stop - 1], character), note))
-        self._starts += starts
+        shown = view.around_opening(_EXCERPT_TOKENS) if excerpt else range(view.length)
+        for section in view.sections(shown):
+            self.rows.append(styled(" " * self.gutter, ruled(section.title, "accent", self._width)))
+            self._add_text(view.decoded.wrap(section.tokens, self._width))
 
-    def _pointer(self, column: int, note: str) -> Line:
-        room = cell_len(note) + 1
-        if column + room >= self.width and column >= room:
-            return [Span(" " * (self.gutter + column - room) + f"{note} ▲", "key")]
-        return [Span(" " * (self.gutter + column) + f"▲ {note}", "key")]
-
-    def _add_fork(self, token: int, stop: int, most: int | None) -> None:
-        scene, branch = self.scene, self.scene.branch
-        assert branch is not None
-        left, right = (rule(f"{side} from the fork", self._half, "accent") for side in ("baseline", "candidate"))
-        self.rows.append([Span(" " * self.gutter), *left, Span("─┬ ", "rule"), *right])
-        ours = scene.passage.wrap(token, stop, self._half)
-        theirs = branch.wrap(0, len(branch.starts[:most]) - 1, self._half)
-        self._add(ours, [*theirs, *[(0, 0)] * len(ours)])
-        for beside in theirs[len(ours) :]:
-            self._branch[len(self.rows)] = beside
-            self.rows.append((0, 0))
+        if view.fork is not None and view.origin + view.fork <= shown.stop:
+            self._add_fork(range(view.origin + view.fork, shown.stop), _EXCERPT_TOKENS if excerpt else None)
 
     def place(self, token: int) -> tuple[int, int]:
         """A token's row and column."""
-        if not self._starts:
+        if not self._text:
             return 0, 0
-        character = self.scene.passage.anchor(token)
-        index = max(bisect_right(self._starts, character) - 1, 0)
-        return self._text_rows[index], self.scene.passage.column(self._starts[index], character)
+
+        character = self.view.decoded.anchor(token)
+        index = max(_lines_up_to(self._text, character) - 1, 0)
+        return self._text_rows[index], self.view.decoded.column_of(self._text[index], character)
 
     def token_near(self, row: int, column: int, direction: int = 0) -> int | None:
         """The token at a place; from a row without text, in the nearest one in `direction`."""
-        if not self._starts:
+        if not self._text:
             return None
-        index = bisect_right(self._text_rows, row - (direction > 0)) - (direction <= 0)
-        characters = self.rows[self._text_rows[max(0, min(index, len(self._starts) - 1))]]
-        assert isinstance(characters, tuple)
-        passage = self.scene.passage
-        return passage.token_at(passage.character_at(*characters, column))
 
-    def line(self, number: int, cursor: int | None = None) -> Line:
-        row, scene = self.rows[number], self.scene
-        if not isinstance(row, tuple):
-            return row
-        runs = list(scene.passage.runs(*row))
-        line = [Span(text, "cursor" if cursor in tokens else scene.shade(tokens)) for text, tokens in runs]
-        if runs and runs[-1][0] == " " and scene.passage.starts[runs[-1][1].stop] > row[1]:
-            line.pop()  # the leading space of a token that goes on in the next row
-        if scene.branch and number in self._branch:
-            beside = fit(scene.branch.text[slice(*self._branch[number])], self._half)
-            line += [Span(" " * (self._half - width_of(line)) + " │ ", "rule"), Span(beside)]
-        position = runs[0][1].start - scene.origin if runs else -1
-        return [Span(f"{position if position >= 0 else '':>{self.gutter - 2}}  ", "muted"), *joined(line)]
+        index = bisect_right(self._text_rows, row - 1) if direction > 0 else bisect_right(self._text_rows, row) - 1
+        characters = self._text[max(0, min(index, len(self._text) - 1))]
+        return self.view.decoded.token_at(self.view.decoded.character_at(characters, column))
+
+    def line(self, row: int, cursor: int = -1) -> Text:
+        characters, view = self.rows[row], self.view
+        if isinstance(characters, Text):
+            return characters
+
+        pieces = list(view.decoded.pieces(characters))
+        position = -1
+        if pieces:
+            position = pieces[0][1].start - view.origin
+            last_text, last_tokens = pieces[-1]
+            if last_text == " " and view.decoded.starts[last_tokens.stop] > characters.stop:
+                pieces.pop()  # the leading space of a token that goes on in the next row
+
+        label = str(position) if position >= 0 else ""
+        parts = [(label.rjust(self.gutter - 2) + "  ", "muted")]
+        parts += [(text, "cursor" if cursor in tokens else view.shade(tokens)) for text, tokens in pieces]
+        line = merged(parts)
+
+        if view.branch and (theirs := self._branch.get(row)) is not None:
+            line.append(" " * (self.gutter + self._half - line.cell_len) + " │ ", "rule")
+            line.append(fit(view.branch.text[theirs.start : theirs.stop], self._half))
+        return line
+
+    def _add_text(self, lines: list[range], branch: Sequence[range] = ()) -> None:
+        """Rows of text, with each note under the row that it is about."""
+        done = 0
+        for character, note in self._notes:
+            if lines and lines[0].start <= character < lines[-1].stop:
+                stop = _lines_up_to(lines, character)
+                self._add_rows(lines[done:stop], branch[done:stop])
+                self.rows.append(self._pointer(self.view.decoded.column_of(lines[stop - 1], character), note))
+                done = stop
+
+        self._add_rows(lines[done:], branch[done:])
+
+    def _add_rows(self, lines: list[range], branch: Sequence[range]) -> None:
+        numbers = range(len(self.rows), len(self.rows) + len(lines))
+        self._branch.update(zip(numbers, branch, strict=False))
+        self._text_rows += numbers
+        self._text += lines
+        self.rows += lines
+
+    def _pointer(self, column: int, note: str) -> Text:
+        room = cell_len(note) + 1
+        if column + room >= self._width and column >= room:
+            return styled(" " * (self.gutter + column - room), (f"{note} ▲", "key"))
+        return styled(" " * (self.gutter + column), (f"▲ {note}", "key"))
+
+    def _add_fork(self, tokens: range, most_tokens: int | None) -> None:
+        branch = self.view.branch
+        assert branch
+
+        left, right = (ruled(f"{side} from the fork", "accent", self._half) for side in ("baseline", "candidate"))
+        self.rows.append(styled(" " * self.gutter, left, ("─┬ ", "rule"), right))
+
+        ours = self.view.decoded.wrap(tokens, self._half)
+        theirs = branch.wrap(range(len(branch.starts[:most_tokens]) - 1), self._half)
+        self._add_text(ours, theirs + [_NO_TEXT] * len(ours))
+
+        for characters in theirs[len(ours) :]:
+            self._branch[len(self.rows)] = characters
+            self.rows.append(_NO_TEXT)
 
 
-def glimpse(scene: Scene, width: int, height: int) -> list[Line]:
+def _lines_up_to(lines: list[range], character: int) -> int:
+    return bisect_right(lines, character, key=lambda line: line.start)
+
+
+def excerpt(view: RolloutView, width: int, height: int) -> list[Text]:
     """The rows around the place where the cursor would open."""
-    sheet = Sheet(scene, width, excerpt=True)
-    top = max(min(sheet.place(scene.opening)[0] - height // 3, len(sheet.rows) - height), 0)
-    return [sheet.line(row) for row in range(top, min(top + height, len(sheet.rows)))]
+    layout = TextLayout(view, width, excerpt=True)
+    opening_row, _ = layout.place(view.opening)
+
+    top = max(min(opening_row - height // 3, len(layout.rows) - height), 0)
+    return [layout.line(row) for row in range(top, min(top + height, len(layout.rows)))]
 
 
-# A rollout's text with a cursor on one token. Only the lines in sight are drawn.
-
-
-class TokenText(Lines, can_focus=True):
+class TokenText(LineView, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("right,l", "move(1)"),
-        Binding("left,h", "move(-1)"),
-        Binding("n", "step(1)"),
-        Binding("N,p", "step(-1)"),
-        Binding("f", "first"),
+        Binding("right,l", "move_tokens(1)"),
+        Binding("left,h", "move_tokens(-1)"),
+        Binding("n", "next_stop(1)"),
+        Binding("N,p", "next_stop(-1)"),
+        Binding("f", "first_stop"),
     ]
 
-    @dataclass
     class Moved(Message):
         pass
 
     def __init__(self, id: str) -> None:
         super().__init__(id=id)
-        self.scene: Scene | None = None
+        self.view: RolloutView | None = None
         self.cursor = 0
-        self._sheet: Sheet | None = None
         # As when it was last in sight, so that text can be laid out before it is shown again.
         self.room = Size(0, 0)
+
+        self._text_layout: TextLayout | None = None
         # The column that moving up and down aims for.
         self._column = 0
 
-    def show(self, scene: Scene, token: int | None = None) -> None:
-        self.scene, self._sheet, self.scroll_y = scene, None, 0
-        self.cursor = scene.opening if token is None else token
+    def show(self, view: RolloutView, token: int | None = None) -> None:
+        self.view = view
+        self.cursor = view.opening if token is None else token
+        self._text_layout = None
+        self.scroll_y = 0
         self._lay_out()
 
-    def extend(self, scene: Scene) -> None:
+    def extend(self, view: RolloutView) -> None:
         """The same rollout, grown. A cursor on the last token follows the end."""
-        following = self.scene and self.cursor == self.scene.length - 1
-        self.scene, self.cursor = scene, scene.length - 1 if following else self.cursor
+        if self.view and self.cursor == self.view.length - 1:
+            self.cursor = view.length - 1
+        self.view = view
         self._lay_out(centre=False)
 
-    def on_resize(self) -> None:
-        before, self.room = self.room, self.scrollable_content_region.size
-        if self.room != before:
-            self._lay_out()
-
-    def _lay_out(self, centre: bool = True) -> None:
-        if self.scene and self.room:
-            self._sheet = Sheet(self.scene, self.room.width)
-            self.virtual_size = Size(self.room.width, len(self._sheet.rows))
-            self.go(self.cursor, centre)
-        self.refresh()
-
     def go(self, token: int, centre: bool = False) -> None:
-        if not (sheet := self._sheet) or not sheet.scene.length:
+        if not (layout := self._text_layout) or not layout.view.length:
             return
-        before, _ = sheet.place(min(self.cursor, sheet.scene.length - 1))
-        self.cursor = max(0, min(token, sheet.scene.length - 1))
-        row, self._column = sheet.place(self.cursor)
+
+        last_token = layout.view.length - 1
+        row_before, _ = layout.place(min(self.cursor, last_token))
+        self.cursor = max(0, min(token, last_token))
+        row, self._column = layout.place(self.cursor)
+
+        # Keep the heading above the row in sight, and the note below it.
         top, height = self.scroll_offset.y, self.room.height
-        # With the heading above the row and the note below it.
         if centre and not top < row < top + height - 2:
-            self.scroll_to(y=row - height // 3, animate=False, force=True)
+            top = row - height // 3
         else:
-            self.scroll_to(y=min(max(top, row + 2 - height), row - 1), animate=False, force=True)
-        for changed in (before, row):
+            top = min(max(top, row + 2 - height), row - 1)
+        self.scroll_to(y=top, animate=False, force=True)
+
+        for changed in (row_before, row):
             self.refresh_lines(changed - 1, 3)
         self.post_message(self.Moved())
 
-    def action_move(self, tokens: int) -> None:
+    def action_move_tokens(self, tokens: int) -> None:
         self.go(self.cursor + tokens)
 
-    def action_climb(self, rows: int) -> None:
-        if not (sheet := self._sheet) or not sheet.scene.length:
+    def action_move_rows(self, rows: int) -> None:
+        if not (layout := self._text_layout) or not layout.view.length:
             return
-        column = self._column
-        token = sheet.token_near(sheet.place(self.cursor)[0] + rows, column, rows)
+
+        row, _ = layout.place(self.cursor)
+        column, direction = self._column, 1 if rows > 0 else -1
+        token = layout.token_near(row + rows, column, direction)
+
         # A token that wraps is on two rows, and must not hold the cursor.
-        direction = 1 if rows > 0 else -1
-        self.go(self.cursor + direction if token is None or (token - self.cursor) * direction <= 0 else token)
+        if token is None or (token - self.cursor) * direction <= 0:
+            token = self.cursor + direction
+        self.go(token)
         self._column = column
 
-    def action_turn(self, pages: int) -> None:
-        super().action_turn(pages)
-        self.action_climb(pages * self.page_rows)
+    def action_move_pages(self, pages: int) -> None:
+        super().action_move_pages(pages)
+        self.action_move_rows(pages * self.page_rows)
 
-    def action_end(self, last: int) -> None:
-        if self.scene:
-            self.go(last * self.scene.length)
+    def action_move_to_end(self, last: bool) -> None:
+        if self.view:
+            self.go(self.view.length if last else 0)
 
-    def action_step(self, direction: int) -> None:
-        if not self.scene:
+    def action_next_stop(self, direction: int) -> None:
+        if not self.view:
             return
-        stops = self.scene.stops
-        index = np.searchsorted(stops, self.cursor + (direction > 0)) - (direction < 0)
-        if 0 <= index < len(stops):
-            self.go(int(stops[index]), centre=True)
+
+        stops = self.view.stops
+        ahead = stops[stops > self.cursor] if direction > 0 else np.flip(stops[stops < self.cursor])
+        if len(ahead):
+            self.go(int(ahead[0]), centre=True)
         else:
             self.app.bell()
 
-    def action_first(self) -> None:
-        if self.scene:
-            self.go(self.scene.opening, centre=True)
+    def action_first_stop(self) -> None:
+        if self.view:
+            self.go(self.view.opening, centre=True)
 
     def on_click(self, event: events.Click) -> None:
-        if self._sheet and (offset := event.get_content_offset(self)) is not None:
-            token = self._sheet.token_near(offset.y + self.scroll_offset.y, offset.x - self._sheet.gutter)
+        if (layout := self._text_layout) and (offset := event.get_content_offset(self)) is not None:
+            token = layout.token_near(offset.y + self.scroll_offset.y, offset.x - layout.gutter)
             if token is not None:
                 self.go(token)
 
+    def on_resize(self) -> None:
+        if self.room != (room := self.scrollable_content_region.size):
+            self.room = room
+            self._lay_out()
+
     def render_line(self, y: int) -> Strip:
-        y += self.scroll_offset.y
-        if not self._sheet or y >= len(self._sheet.rows):
-            return to_strip(self, [])
-        return to_strip(self, self._sheet.line(y, self.cursor))
+        row, layout = y + self.scroll_offset.y, self._text_layout
+        return self.to_strip(layout.line(row, self.cursor) if layout and row < len(layout.rows) else [])
+
+    def _lay_out(self, centre: bool = True) -> None:
+        if self.view and self.room:
+            self._text_layout = TextLayout(self.view, self.room.width)
+            self.virtual_size = Size(self.room.width, len(self._text_layout.rows))
+            self.go(self.cursor, centre)
+        self.refresh()

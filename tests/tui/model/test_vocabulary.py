@@ -3,48 +3,11 @@ import json
 import numpy as np
 import pytest
 from huggingface_hub.errors import EntryNotFoundError
-from hypothesis import given
-from hypothesis import strategies as st
-from rich.cells import cell_len
 
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.tui.model.vocabulary import Vocabulary, named_vocabulary, vocabulary_of
-from rolltape.tui.passage import Passage, visible
 from tests.tui.stage import STORY, encode
-
-TEXTS = st.lists(
-    st.sampled_from([" sea", "x", " ", "\n", "\t", "日", "é", "e\u0301", "😀", "👨‍👩‍👧", "❤️", "\x1b"])
-).map("".join)
-
-
-@given(text=TEXTS, width=st.integers(8, 30))
-def test_lines_fit_and_hold_every_character_once(vocabulary, text, width):
-    ids = encode(text)
-    passage = Passage(vocabulary, ids)
-    lines = [list(passage.runs(*line)) for line in passage.wrap(0, len(ids), width)]
-    assert "".join(piece for line in lines for piece, _ in line) == visible(text)
-    assert {token for line in lines for _, tokens in line for token in tokens} == set(range(len(ids)))
-    for line in lines:
-        whole = "".join(piece for piece, _ in line)
-        assert sum(cell_len(piece) for piece, _ in line) == cell_len(whole) <= width
-        assert "↵" not in whole[:-1]
-
-
-@given(data=st.binary(max_size=40))
-def test_any_bytes_can_be_shown(vocabulary, data):
-    passage = Passage(vocabulary, np.frombuffer(data, np.uint8))
-    assert passage.starts == sorted(passage.starts)
-    assert (passage.starts[0], passage.starts[-1]) == (0, len(passage.text))
-    assert not any(ord(character) < 32 or 0x7F <= ord(character) < 0xA0 for character in passage.text)
-    passage.text.encode()
-
-
-def test_tokens_that_split_a_character_share_it(vocabulary):
-    passage = Passage(vocabulary, encode("1日2"))
-    assert list(passage.runs(0, 3)) == [("1", range(1)), ("日", range(1, 4)), ("2", range(4, 5))]
-    assert vocabulary.label(encode("日")[0]) == "\\xe6"
-    assert vocabulary.label(encode(" sea")[0]) == "·sea"
 
 
 def test_ids_stand_in_for_unknown_tokens(vocabulary):

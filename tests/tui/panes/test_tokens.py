@@ -1,19 +1,13 @@
 import dataclasses
-import threading
-from functools import partial
 
 import numpy as np
 
 from rolltape.traces.engine import Engine
-from rolltape.traces.format.journal import Steps, runs_of
+from rolltape.traces.format.journal import Start, Steps, runs_of
 from rolltape.traces.reader import Trace
 from rolltape.traces.storage.manifest import update_manifest
 from rolltape.traces.writer import LiveWriter
-from rolltape.tui.app import Browser
-from rolltape.tui.model.rollout_list import Selection
-from rolltape.tui.model.session import Session
-from rolltape.tui.panes.pane import Jump
-from tests.tui.stage import HOSTILE, ONSET, STORY, WORST, User, browsing, driven, encode, rollout, shifted, write
+from tests.tui.stage import ONSET, STORY, WORST, browsing, driven, encode, rollout, shifted, write
 
 
 @driven
@@ -40,37 +34,6 @@ async def test_the_cursor_opens_on_the_first_divergence_and_steps_on(pair, vocab
 
 
 @driven
-async def test_a_rollout_opened_before_the_list_is_sorted_finds_its_place(pair, vocabulary, monkeypatch):
-    opened, rows = threading.Event(), Selection.rows
-
-    def late_rows(*arguments):
-        opened.wait(60)
-        return rows(*arguments)
-
-    monkeypatch.setattr(Selection, "rows", late_rows)
-    async with Browser(partial(Session.open, *pair, vocabulary)).run_test(size=(120, 36)) as pilot:
-        user = User(pilot)
-        await user.until("✗ diverged")
-        user.app.post_message(Jump("r4"))
-        await user.until("first divergence: token 12")
-        opened.set()
-        await user.until("2 of 6")
-        await user.press("escape", "enter")
-        assert user.place == ("r4", 12)
-
-
-@driven
-async def test_the_place_in_the_list_follows_a_filter(pair, vocabulary):
-    async with browsing(*pair, vocabulary) as user:
-        await user.press("3")
-        assert "1 of 6" in user.screen
-        await user.press("2", "w")
-        await user.submit("id IN ('r2', 'r4')")
-        await user.press("3")
-        assert user.place == (WORST, ONSET) and "1 of 2" in user.screen
-
-
-@driven
 async def test_higher_is_blue_and_lower_is_orange_in_both_themes(pair, vocabulary):
     async with browsing(*pair, vocabulary) as user:
         await user.press("3")
@@ -92,22 +55,6 @@ async def test_no_color_marks_tokens_without_colour(pair, vocabulary, monkeypatc
         assert {colour.name for style in styles for colour in (style.color, style.bgcolor) if colour} == {"default"}
         assert user.style_of(", and").underline and not user.style_of(" wide").underline
         assert any(style.reverse for style in styles) and "▲ first divergence" in user.screen
-
-
-@driven
-async def test_markup_and_escape_bytes_stay_text_on_every_screen(tmp_path, vocabulary):
-    one = rollout(HOSTILE, HOSTILE + " 日本語 👨‍👩‍👧", finish_reason=HOSTILE)
-    baseline = write(tmp_path / "a", [one], name=HOSTILE, model=HOSTILE, config={HOSTILE: HOSTILE})
-    async with browsing(baseline, write(tmp_path / "b", [shifted(one, {1: -3})]), vocabulary, (160, 40)) as user:
-        for keys in (["1"], ["2"], ["3", "Y"], ["4"], ["5", "enter"]):
-            await user.press(*keys)
-            assert "[/INST] a[i] [bold red]x ␛[31m" in user.screen, keys
-            assert not set(user.screen + user.app.clipboard) & set("\x1b\x07\u202e")
-        assert "日本語 👨‍👩‍👧" in user.app.clipboard
-        await user.press("i")
-        await user.submit("SELECT '[/INST] a[i]' AS id")
-        await user.press("enter")
-        await user.until("no rollout with the id '[/INST] a[i]'")
 
 
 @driven
@@ -170,7 +117,7 @@ async def test_a_cursor_on_the_last_token_follows_a_rollout_in_flight(tmp_path, 
 
     monkeypatch.setattr("rolltape.tui.app._FOLLOW_SECONDS", 0.1)
     writer = LiveWriter(tmp_path / "live", Engine())
-    writer.append(steps("The sea", [(0, "r", *[None] * 10, 0)]))
+    writer.append(steps("The sea", [Start(0, "r")]))
     async with browsing(Trace(tmp_path / "live"), None, vocabulary) as user:
         await user.press("3", "G")
         writer.append(steps(" is wide"))
