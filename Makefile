@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each worker needs a core and up to 10 GiB.
+WORKERS ?= 2
+INDEX_DATE := tests/support/index-date.txt
 
 .PHONY: demo test test-gpu quick lint
 
@@ -7,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/rolltape demo --force
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n $(WORKERS)
 
 # DEVICE=cpu runs the same tests, with the same report, on the CPU builds.
 DEVICE ?= cuda
@@ -15,7 +18,7 @@ test-gpu: .venv/installed-dev
 	ROLLTAPE_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -m gpu -p tests.support.gpu_report --tb=short
 
 quick: .venv/installed-dev
-	$(BIN)/pytest -m "not engine"
+	$(BIN)/pytest -n $(WORKERS) -m "not engine"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,6 +34,7 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev,ray]"
+.venv/installed-dev: pyproject.toml $(INDEX_DATE) | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev,ray]" \
+		--exclude-newer $${UV_EXCLUDE_NEWER:-$$(cat $(INDEX_DATE))}
 	touch $@

@@ -1,10 +1,35 @@
+import os
+
 import pytest
 from hypothesis import settings
 
-from rolltape.replayer import driver
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.crashes", "tests.support.fixtures", "tests.support.time_limits"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+# The tests start Python about a thousand times, and each would compile rolltape anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take one file at a time. The slow files go first, so that no worker is left alone with one."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        slow = {item.path for item in items if item.get_closest_marker("engine")}
+        items.sort(key=lambda item: item.path not in slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Not a fixture, since those of a module or a session start engines before a test's own are set up."""
+    from tests.support.engines import default_variables
+
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("engine"):
+            for name, value in default_variables().items():
+                patch.setenv(name, os.environ.get(name, value))
+        return (yield)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,23 +37,3 @@ def comparisons_out_of_the_users_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROLLTAPE_COMPARISONS", str(tmp_path_factory.mktemp("comparisons")))
         yield
-
-
-@pytest.fixture(autouse=True, scope="session")
-def crashes():
-    """Every crash that a replay in this process recovered from."""
-    seen, recover = [], driver._Run._after
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver._Run, "_after", lambda run, crash: seen.append(crash.message) or recover(run, crash))
-        yield seen
-
-
-@pytest.fixture(autouse=True)
-def no_crash_that_was_not_planted(request, crashes):
-    """A replay survives its engine's crashes, which would hide a fault of ours."""
-    yield
-    seen, crashes[:] = crashes[:], []
-    assert not seen or request.node.get_closest_marker("crashes"), seen
-
-
-pytest.register_assert_rewrite("tests.support")

@@ -29,9 +29,27 @@ IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # Two workers on whatever cores there are.
 SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
+INDEX_DATE = Path(__file__).with_name("index-date.txt").read_text().strip()
+
+
+def default_variables():
+    """What every engine test runs under, unless the user has set it."""
+    variables = {
+        # uv sees the package index as it was on that day, whatever has been released since.
+        "UV_EXCLUDE_NEWER": INDEX_DATE,
+        # Huge pages, with which torch zeroes a KV cache several times faster.
+        "THP_MEM_ALLOC_ENABLE": "1",
+    }
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        # An engine's threads spin while they wait for each other, so each worker's engines get one, on its own core.
+        cores = sorted(os.sched_getaffinity(0))
+        core = cores[int(worker.removeprefix("gw")) % len(cores)]
+        variables |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": str(core)}
+    return variables
+
 
 def record(folder, engine, program, *options, env=IN_PROCESS, launcher=(), **arguments):
-    """Records one of tests/programs into folder/trace. Returns the trace, and what the program's client received."""
+    """Records one of the programs into folder/trace. Returns the trace, and what the program's client received."""
     command = command_of(folder, program, launcher, arguments)
     run("record", "-o", folder / "trace", "--engine", engine, *options, "--", *command, env=env)
     return Trace(folder / "trace"), json.loads((folder / "received.json").read_text())

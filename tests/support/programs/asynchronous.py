@@ -1,13 +1,11 @@
 """vLLM forces asynchronous scheduling off on a CPU, so its real scheduler is driven here with made-up samples."""
 
 import os
-import sys
 from collections import defaultdict
 from functools import partialmethod
 from pathlib import Path
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-sys.path.append(str(Path(__file__).parents[3] / "benchmarks" / "in_engine"))
 
 import numpy as np
 import torch
