@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from rolltape.analysis.noise.model import HEALTHY_NOISE
-from rolltape.diagnosis.result import Side
-from rolltape.replayer.backends.sampling import temperature_of
+from rolltape.diagnosis.result import Blame
+from rolltape.replayer.backends.sampling import NEUTRAL, temperature_of
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.rollout import Rollout
@@ -17,7 +17,7 @@ from rolltape.traces.rollout import Rollout
 CAP = 5.0
 # Rounding can lift a logprob this far above 0.
 POSITIVE = 1e-3
-# Tokens agree when their mean |delta| is under this share of the noise floor, and few of them pass it.
+# Tokens agree when their mean |delta| is under this share of the noise floor, and few of them are divergent.
 _AGREEING_LEVEL = 2 * HEALTHY_NOISE
 _AGREEING_OUTLIERS = 0.01
 
@@ -37,8 +37,7 @@ class Scores:
 
     @cached_property
     def valid(self) -> Array:
-        valid: Array = np.isfinite(self.logprobs) & (self.logprobs <= POSITIVE)
-        return valid
+        return np.asarray(np.isfinite(self.logprobs) & (self.logprobs <= POSITIVE))
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,13 @@ class Case:
     positions: Array  # [tokens]
     token_ids: Array  # [tokens]
     floor: Array  # [tokens]
+    marked: Array  # [tokens]; divergent in the comparison
     # The floor of a healthy bfloat16 pair: a yardstick for comparing tokens, whatever these traces' dtype.
     yardstick: Array  # [tokens]
     open: Array  # [tokens]; False once a cause has explained the token whole
-    reference: Array | None = None  # [tokens]; the third opinion, with the declared settings
+    reference: Array | None = None  # [tokens]; what a sound engine reports, or NaN
+
+    # Finding one's way in the sample.
 
     @property
     def sides(self) -> tuple[Scores, Scores]:
@@ -64,10 +66,48 @@ class Case:
     def other(self, side: Scores) -> Scores:
         return self.candidate if side.name == "baseline" else self.baseline
 
+    @property
+    def pairs(self) -> list[tuple[Rollout, Rollout]]:
+        return list(zip(self.baseline.rollouts, self.candidate.rollouts, strict=True))
+
+    def by_token(self, per_rollout: Any) -> Array:
+        return np.asarray(per_rollout).take(self.rows)
+
+    def tokens_of(self, row: int) -> slice:
+        return slice(*np.searchsorted(self.rows, [row, row + 1]))
+
+    # What the traces declare, by token.
+
+    def declared(self, name: str) -> Array:
+        """A sampling parameter of the baseline."""
+        return self.by_token([rollout.sampling.get(name) or NEUTRAL[name] for rollout in self.baseline.rollouts])
+
+    @cached_property
+    def temperatures(self) -> Array:
+        return self.by_token([temperature_of(rollout.sampling) for rollout in self.baseline.rollouts])
+
+    @cached_property
+    def versions(self) -> Array:
+        """The later of the two sides' weight versions; -1 where neither is known."""
+        return np.asarray(np.maximum(self.baseline.versions, self.candidate.versions))
+
+    @cached_property
+    def lag(self) -> Array:
+        """How many weight versions apart the two sides say they are."""
+        known = (self.baseline.versions >= 0) & (self.candidate.versions >= 0)
+        return np.where(known, np.abs(self.candidate.versions - self.baseline.versions), 0)
+
+    @cached_property
+    def depths(self) -> Array:
+        """Positions counted from the start of the prompt."""
+        prompt_lengths = [len(rollout.prompt_token_ids) for rollout in self.baseline.rollouts]
+        return np.asarray(self.positions + self.by_token(prompt_lengths))
+
+    # The mismatch.
+
     @cached_property
     def usable(self) -> Array:
-        usable: Array = self.open & self.baseline.valid & self.candidate.valid
-        return usable
+        return np.asarray(self.open & self.baseline.valid & self.candidate.valid)
 
     @cached_property
     def delta(self) -> Array:
@@ -82,38 +122,8 @@ class Case:
 
     @cached_property
     def divergent(self) -> Array:
-        divergent: Array = np.abs(self.delta) > self.floor
-        return divergent
-
-    @cached_property
-    def temperatures(self) -> Array:
-        return self.by_token([temperature_of(rollout.sampling) for rollout in self.baseline.rollouts])
-
-    @cached_property
-    def lag(self) -> Array:
-        """How many weight versions apart the two sides say they are."""
-        known = (self.baseline.versions >= 0) & (self.candidate.versions >= 0)
-        return np.where(known, np.abs(self.candidate.versions - self.baseline.versions), 0)
-
-    @cached_property
-    def depths(self) -> Array:
-        """Positions counted from the start of the prompt."""
-        depths: Array = self.positions + self.by_token([len(r.prompt_token_ids) for r in self.baseline.rollouts])
-        return depths
-
-    def by_token(self, per_rollout: Any) -> Array:
-        values: Array = np.asarray(per_rollout)[self.rows]
-        return values
-
-    def tokens_of(self, row: int) -> slice:
-        return slice(*np.searchsorted(self.rows, [row, row + 1]))
-
-    def declared(self, name: str, neutral: float) -> Array:
-        """A sampling parameter of the baseline, by token."""
-        return self.by_token([rollout.sampling.get(name) or neutral for rollout in self.baseline.rollouts])
-
-    def settings_like(self, *words: str) -> dict[str, tuple[Any, Any]]:
-        return {name: values for name, values in self.settings.items() if any(word in name for word in words)}
+        """The comparison's divergent tokens, less those that the causes so far have brought under the floor."""
+        return np.asarray(self.marked & (np.abs(self.delta) > self.floor))
 
     def mean(self, among: Array | bool = True) -> float:
         """Mean |delta|, in nats."""
@@ -127,37 +137,40 @@ class Case:
 
     def agrees(self, among: Array | bool = True) -> bool:
         among = self.usable & among
-        # A few tokens can be loud by chance.
-        limit = _AGREEING_LEVEL + 0.6 / np.sqrt(max(1, among.sum()))
-        quiet = np.abs(self.delta[among]).sum() <= limit * self.floor[among].sum()
-        return bool(quiet and self.divergent[among].sum() <= np.ceil(_AGREEING_OUTLIERS * among.sum()))
+        count = among.sum()
 
-    def farther(self, among: Array | bool = True) -> Side:
-        """The side that is clearly farther from the reference."""
-        baseline, candidate = self.distances(among)
-        if not baseline + candidate:
-            return "unknown"
-        return "baseline" if baseline > 1.5 * candidate else "candidate" if candidate > 1.5 * baseline else "both"
+        # A few tokens can be loud by chance.
+        limit = _AGREEING_LEVEL + 0.6 / np.sqrt(max(1, count))
+        is_quiet = np.abs(self.delta[among]).sum() <= limit * self.floor[among].sum()
+        return bool(is_quiet and self.divergent[among].sum() <= np.ceil(_AGREEING_OUTLIERS * count))
 
     def distances(self, among: Array | bool = True) -> tuple[float, float]:
         """Each side's mean distance from the reference, in nats; 0 without one."""
-        if self.reference is None or not (among := self.usable & among & np.isfinite(self.reference)).any():
+        if self.reference is None:
             return 0.0, 0.0
-        baseline, candidate = (np.abs(side.logprobs[among] - self.reference[among]).mean() for side in self.sides)
+
+        among = self.usable & among & np.isfinite(self.reference)
+        if not among.any():
+            return 0.0, 0.0
+
+        baseline, candidate = (np.abs(side.logprobs - self.reference)[among].mean() for side in self.sides)
         return float(baseline), float(candidate)
+
+    def farther(self, among: Array | bool = True) -> Blame:
+        """The side that is clearly farther from the reference."""
+        baseline, candidate = self.distances(among)
+        if baseline > 1.5 * candidate:
+            return "baseline"
+        if candidate > 1.5 * baseline:
+            return "candidate"
+        return "both" if baseline else "unknown"
+
+    # Subtracting a cause.
 
     def without(self, tokens: Array) -> Self:
         return replace(self, open=self.open & ~tokens)
 
-    def corrected(self, side: Scores, logprobs: Array, **top: Any) -> Self:
+    def corrected(self, side: Scores, logprobs: Array) -> Self:
         """The case with one side's logprobs as they would have been without a cause."""
-        logprobs = np.where(side.valid, np.minimum(logprobs, 0), logprobs)
-        changed: dict[str, Any] = {side.name: replace(side, logprobs=logprobs, **top)}
-        return replace(self, **changed)
-
-    def estimated(self, side: Scores, logprobs: Array, **top: Any) -> Self:
-        """Like `corrected`, for an estimate: the floor rises with it, so that its error is not taken for a cause."""
-        change = np.zeros(len(logprobs))
-        np.subtract(logprobs, side.logprobs, out=change, where=self.usable & np.isfinite(logprobs))
-        allowance = 0.05 * (np.abs(change) + np.abs(change).sum() / max(1, self.usable.sum()))
-        return replace(self.corrected(side, side.logprobs + change, **top), floor=self.floor + allowance)
+        side = replace(side, logprobs=np.where(side.valid, np.minimum(logprobs, 0), logprobs))
+        return replace(self, baseline=side) if side.name == "baseline" else replace(self, candidate=side)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from rolltape.analysis.compare import Comparison
+from rolltape.diagnosis.breakdown import Breakdown
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.causes import unexplained
 from rolltape.diagnosis.check import all_checks
-from rolltape.diagnosis.inquiry import Inquiry
+from rolltape.diagnosis.reference.explain import with_reference
 from rolltape.diagnosis.result import Diagnosis
 from rolltape.diagnosis.sample import draw
-from rolltape.diagnosis.third_opinion import ThirdOpinion
 from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.checkpoints import checkpoints_of
 from rolltape.traces.errors import RolltapeError
@@ -33,48 +33,54 @@ def diagnose(
     """
     if comparison.verdict != "diverged":
         return Diagnosis(comparison.verdict, [])
+
     case = draw(comparison)
     checkpoints = checkpoints_of(weights, _versions_near(case), case.baseline.events)
-    start = Inquiry(case)
+
+    start = Breakdown(case)
     start.run(check for check in all_checks() if check.structural)
-    inquiry, unasked = _completed(start), None
-    if not inquiry.certain and not use_model:
-        unasked = "it needs the model, which was not loaded"
-    elif not inquiry.certain:
-        start.adopt_subgroups(inquiry)
+    breakdown = _completed(start)
+
+    unasked = None if use_model else "it needs the model, which was not loaded"
+    if use_model and not breakdown.certain:
+        start.adopt_subgroups(breakdown)
         with Reference(say or (lambda text: None)) as own:
             reference = use_model if isinstance(use_model, Reference) else own
             try:
-                inquiry = _completed(ThirdOpinion(reference, model, checkpoints).apply(start))
+                breakdown = _completed(with_reference(start, reference, model, checkpoints))
             except RolltapeError as error:
                 unasked = f"it needs the model: {str(error).rstrip('.')}"
-    skipped = {} if inquiry.certain else _skipped(inquiry, unasked, bool(checkpoints))
-    return Diagnosis(comparison.verdict, inquiry.causes(), skipped, case.settings, len(case.weights), len(case.rows))
+
+    skipped = {} if breakdown.certain else _skipped(breakdown, unasked, bool(checkpoints))
+    return Diagnosis(comparison.verdict, breakdown.causes(), skipped, case.settings, len(case.weights), len(case.rows))
 
 
-def _completed(start: Inquiry) -> Inquiry:
-    inquiry = start.copy()
-    inquiry.run(all_checks())
-    if not inquiry.found:
+def _completed(start: Breakdown) -> Breakdown:
+    breakdown = start.copy()
+    breakdown.run(all_checks())
+
+    if not breakdown.found:
         # The verdict rests on all the tokens, and can see a fault that is too faint to stand out in a sample.
-        inquiry.case = replace(inquiry.case, floor=inquiry.case.floor / 3)
-        inquiry.run(all_checks())
-    if not inquiry.found:
-        inquiry.add(unexplained.CHECK, unexplained.remainder(start.case))
-    return inquiry
+        breakdown.case = replace(breakdown.case, floor=breakdown.case.floor / 3)
+        breakdown.run(all_checks())
+
+    if not breakdown.found:
+        breakdown.add(unexplained.CHECK, unexplained.remainder(start.case))
+    return breakdown
 
 
 def _versions_near(case: Case) -> list[int]:
-    versions = np.unique(np.concatenate([side.versions for side in case.sides]))
-    return sorted({0} | {int(near) for near in np.concatenate([versions - 1, versions, versions + 1]) if near >= 0})
+    present = np.union1d(case.baseline.versions, case.candidate.versions).tolist()
+    return sorted({0} | {max(version + step, 0) for version in present for step in (-1, 0, 1)})
 
 
-def _skipped(inquiry: Inquiry, unasked: str | None, has_checkpoints: bool) -> dict[str, str]:
+def _skipped(breakdown: Breakdown, unasked: str | None, has_checkpoints: bool) -> dict[str, str]:
     skipped = {} if has_checkpoints else {"weights": "scoring under each checkpoint needs --weights"}
     for check in all_checks():
-        if lack := check.lacks and check.lacks(inquiry.case):
+        if check.lacks and (lack := check.lacks(breakdown.case)):
             skipped[check.code] = lack
         elif unasked and (check.hypotheses or check.code == "numerics"):
             skipped[check.code] = f"only the traces were tested; for the rest {unasked}"
-    proven = {step.check.code for step in inquiry.found if step.certain}
+
+    proven = {part.check.code for part in breakdown.found if part.certain}
     return {code: why for code, why in skipped.items() if code not in proven}

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Layer = Literal["meaning", "path", "objective"]
-Side = Literal["baseline", "candidate", "both", "unknown"]
+Blame = Literal["baseline", "candidate", "both", "unknown"]
 
 
 @dataclass(frozen=True)
 class Cause:
     code: str
     layer: Layer | None  # None for `unexplained`
-    side: Side  # which trace is at fault
+    side: Blame  # which trace is at fault
     share: float  # of the mismatch, from 0 to 1
     evidence: str
     fix: str

@@ -14,9 +14,11 @@ _SIDES = {"baseline": "the baseline", "candidate": "the candidate", "both": "bot
 def describe(diagnosis: Diagnosis) -> str:
     if not diagnosis.causes:
         return f"{diagnosis.verdict}: there is nothing to explain."
+
     lines = [f"diverged. Causes, from {diagnosis.sampled_rollouts:,} rollouts and {diagnosis.sampled_tokens:,} tokens:"]
     for number, cause in enumerate(diagnosis.causes, 1):
         lines += ["", *_cause(number, cause)]
+
     # They matter only while something lacks a proven cause.
     if diagnosis.suspects and {"unexplained", "numerics"} & {cause.code for cause in diagnosis.causes}:
         lines += ["", "Settings that differ (suspects, not proof; rolltape bisect tests them):"]
@@ -24,6 +26,7 @@ def describe(diagnosis: Diagnosis) -> str:
         lines += [printable(f"   {name}: {ours} -> {theirs}")[:_WIDTH] for name, (ours, theirs) in shown]
         if more := len(diagnosis.suspects) - len(shown):
             lines.append(f"   and {more} more, in --json")
+
     if diagnosis.skipped:
         lines += ["", "Tests skipped:"]
         for why in dict.fromkeys(diagnosis.skipped.values()):

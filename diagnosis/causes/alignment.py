@@ -3,10 +3,9 @@
 import numpy as np
 
 from rolltape.diagnosis.case import CAP, Case, Scores
-from rolltape.diagnosis.check import Check, Finding, ids_finding
-from rolltape.diagnosis.partings import partings
-from rolltape.diagnosis.repeats import occurrences
-from rolltape.diagnosis.result import Side
+from rolltape.diagnosis.check import Check, Explanation, explain_ids
+from rolltape.diagnosis.result import Blame
+from rolltape.diagnosis.signals.ids import forks_of, repeats_of
 from rolltape.traces.columns import Array
 from rolltape.traces.format.schema import PARTIAL
 
@@ -16,23 +15,27 @@ _CLEAR, _LIKELY = 0.5, 0.75
 _INTERRUPTED = (PARTIAL, "abort", "error")
 
 
-def find(case: Case) -> Finding | None:
+def find(case: Case) -> Explanation | None:
     return _shifted(case) or _placeholders(case) or _dropped(case)
 
 
-def _shifted(case: Case) -> Finding | None:
+def _shifted(case: Case) -> Explanation | None:
     # Text that repeats itself lines up a little in either direction.
     clear = {side.name: _shifted_tokens(case, side, _CLEAR).sum() for side in case.sides}
     late, early = sorted(case.sides, key=lambda side: clear[side.name])
     if clear[early.name] < 3 * _LEAST_SHIFTED:
         return None
+
     shifted = _shifted_tokens(case, early, _LIKELY)
-    rollouts = len(np.unique(case.rows[shifted]))
-    side = _misplaced(case, shifted)
-    moved, step = (early, 1) if side == early.name else (late, -1)
+    blame = _misplaced(case, shifted)
+    moved, step = (early, 1) if blame == early.name else (late, -1)
+
+    # At the end of a shifted stretch there is no logprob to move in.
+    has_source = np.roll(shifted & case.usable, step) & (np.roll(case.rows, step) == case.rows)
     logprobs = np.where(shifted, np.roll(moved.logprobs, step), moved.logprobs)
-    ends = shifted & ~(np.roll(shifted, step) & (np.roll(case.rows, step) == case.rows))
-    rest = case.corrected(moved, logprobs).without(ends | (shifted & ~np.roll(case.usable, step)))
+    rest = case.corrected(moved, logprobs).without(shifted & ~has_source)
+
+    rollouts = len(np.unique(case.rows[shifted]))
     before, after = case.mean(shifted), rest.mean(shifted)
     evidence = (
         f"In {rollouts} sampled rollouts the {early.name}'s logprobs come one position before the {late.name}'s. "
@@ -40,81 +43,92 @@ def _shifted(case: Case) -> Finding | None:
     )
     fix = "Token i is scored by the logits at position i - 1: use logits[:, :-1] with ids[:, 1:], and shift once."
     figures = {"rollouts": rollouts, "before": before, "after": after}
-    return Finding(side, evidence, fix, rest.without(shifted & (side == "unknown")), figures, certain=True)
+
+    if blame == "unknown":
+        rest = rest.without(shifted)
+    return Explanation(blame, evidence, fix, rest, figures, certain=True)
 
 
 def _shifted_tokens(case: Case, early: Scores, ratio: float) -> Array:
+    """Where `early` holds, from some position to the end of its rollout, the other side's logprob of the next token."""
     shifted = np.zeros(len(case.rows), bool)
     for tokens in map(case.tokens_of, range(len(case.weights))):
-        if (start := _shift_start(case, early, tokens, ratio)) is not None:
-            shifted[start : tokens.stop] = True
+        ours, theirs = (np.nan_to_num(side.logprobs[tokens]).clip(-CAP, 0) for side in (early, case.other(early)))
+        if len(ours) <= _LEAST_SHIFTED:
+            continue
+
+        counted = case.usable[tokens][:-1] & case.usable[tokens][1:]
+        as_is = np.abs(ours - theirs)[:-1] * counted
+        moved = np.abs(ours[:-1] - theirs[1:]) * counted
+        gains_from = np.cumsum((as_is - moved)[::-1])[::-1]
+        start = int(gains_from.argmax())
+        as_is, moved = as_is[start:], moved[start:]
+
+        # Among many rollouts, a short tail can line up by chance.
+        is_long = start <= 1 or len(ours) - start > 2 * _LEAST_SHIFTED
+        if is_long and (as_is > moved + 0.3).sum() >= 5 and moved.sum() < ratio * as_is.sum():
+            shifted[tokens][start:] = True
     return shifted
 
 
-def _shift_start(case: Case, early: Scores, tokens: slice, ratio: float) -> int | None:
-    """The index from which `early` holds, at each position, the other side's logprob of the next."""
-    ours, theirs = (np.nan_to_num(side.logprobs[tokens]).clip(-CAP, 0) for side in (early, case.other(early)))
-    if len(ours) <= _LEAST_SHIFTED:
-        return None
-    counted = case.usable[tokens][:-1] & case.usable[tokens][1:]
-    errors = np.abs(ours - theirs)[:-1], np.abs(ours[:-1] - theirs[1:])
-    as_is, shifted, helped = (
-        np.cumsum((each * counted)[::-1])[::-1] for each in (*errors, errors[0] > errors[1] + 0.3)
-    )
-    start = int(np.argmax(as_is - shifted))
-    # Among many rollouts, a short tail can line up by chance.
-    is_long = start <= 1 or len(ours) - start > 2 * _LEAST_SHIFTED
-    is_clear = is_long and helped[start] >= 5 and shifted[start] < ratio * as_is[start]
-    return int(tokens.start + start) if is_clear else None
-
-
-def _misplaced(case: Case, shifted: Array) -> Side:
+def _misplaced(case: Case, shifted: Array) -> Blame:
     """Logprobs in their right place are higher where the token is a repeat."""
-    counts, in_prompt = occurrences(case, case.token_ids[:, None])
     among = shifted & case.usable
-    repeated = ((counts > 0) | in_prompt)[among, 0]
+    repeated = repeats_of(case, case.token_ids).seen[among]
     if min(repeated.sum(), (~repeated).sum()) < _LEAST_SHIFTED:
         return "unknown"
+
     baseline, candidate = (np.corrcoef(side.logprobs[among].clip(-CAP), repeated)[0, 1] for side in case.sides)
-    if not abs(baseline - candidate) > 2.5 / np.sqrt(among.sum()):
-        return "unknown"
-    return "baseline" if baseline < candidate else "candidate"
+    if abs(baseline - candidate) > 2.5 / np.sqrt(among.sum()):
+        return "baseline" if baseline < candidate else "candidate"
+    return "unknown"
 
 
-def _placeholders(case: Case) -> Finding | None:
-    is_last = case.positions == case.by_token([len(rollout.token_ids) - 1 for rollout in case.baseline.rollouts])
+def _placeholders(case: Case) -> Explanation | None:
+    lengths = case.by_token([len(rollout.token_ids) for rollout in case.baseline.rollouts])
     for side in case.sides:
         zero = case.usable & (side.logprobs == 0)
         wrong = zero & case.divergent
         if not wrong.any():
             continue
+
         token = np.bincount(case.token_ids[wrong]).argmax()
-        places = {"the last token": is_last, "the first token": case.positions == 0}
-        for place, there in (places | {f"token id {token}": case.token_ids == token}).items():
+        places = {
+            "the last token": case.positions == lengths - 1,
+            "the first token": case.positions == 0,
+            f"token id {token}": case.token_ids == token,
+        }
+        for place, there in places.items():
             # A nucleus of one token also scores exactly 0, but it does so anywhere.
             if (wrong & there).sum() >= max(2, 0.5 * wrong.sum()) and zero[there & case.usable].mean() > 0.9:
-                count = int((zero & there).sum())
+                padded = zero & there
                 evidence = (
-                    f"The {side.name} has a logprob of exactly 0 on {place} {count} times, "
-                    f"where the other side's average {-case.mean(zero & there):.3g}."
+                    f"The {side.name} has a logprob of exactly 0 on {place} {padded.sum()} times, "
+                    f"where the other side's average {-case.mean(padded):.3g}."
                 )
                 fix = "Keep the engine's own logprob for this token, or mask it out of the loss; never pad with 0.0."
-                return Finding(side.name, evidence, fix, case.without(zero & there), {"tokens": count}, certain=True)
+                figures = {"tokens": padded.sum()}
+                return Explanation(side.name, evidence, fix, case.without(padded), figures, certain=True)
     return None
 
 
-def _dropped(case: Case) -> Finding | None:
-    gaps = [parting for parting in partings(case) if parting.is_gap]
+def _dropped(case: Case) -> Explanation | None:
+    gaps = [fork for fork in forks_of(case) if fork.is_gap]
     for side in case.sides:
-        lengths, whole = ([len(rollout.token_ids) for rollout in s.rollouts] for s in (side, case.other(side)))
-        short = [gap for gap in gaps if lengths[gap.row] < whole[gap.row]]
-        if short := [gap for gap in short if side.rollouts[gap.row].finish_reason not in _INTERRUPTED]:
+        ours, theirs = ([len(rollout.token_ids) for rollout in one.rollouts] for one in (side, case.other(side)))
+        short = [
+            gap
+            for gap in gaps
+            if ours[gap.row] < theirs[gap.row] and side.rollouts[gap.row].finish_reason not in _INTERRUPTED
+        ]
+        if short:
+            first = short[0]
             evidence = (
-                f"The {side.name} lacks tokens in {len(short)} of {len(lengths)} sampled rollouts: "
-                f"in one it has {lengths[short[0].row]:,} of {whole[short[0].row]:,}."
+                f"The {side.name} lacks tokens in {len(short)} of {len(ours)} sampled rollouts: "
+                f"in one it has {ours[first.row]:,} of {theirs[first.row]:,}."
             )
             fix = "Keep every generated id, EOS and stop tokens included, and use one length limit on both sides."
-            return ids_finding(case, side.name, evidence, fix, [gap.row for gap in short], short[0].position)
+            return explain_ids(case, side.name, evidence, fix, [gap.row for gap in short], first.position)
     return None
 
 

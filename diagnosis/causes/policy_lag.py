@@ -3,23 +3,28 @@
 import numpy as np
 
 from rolltape.diagnosis.case import Case
-from rolltape.diagnosis.check import Check, Finding
+from rolltape.diagnosis.check import Check, Explanation
+
+_FIX = "This is off-policy data, not an engine fault: lower the allowed lag, or correct it with importance weights."
 
 
-def find(case: Case) -> Finding | None:
+def find(case: Case) -> Explanation | None:
     lagged = case.usable & (case.lag > 0)
     if case.agrees(lagged) or case.level(lagged) < 1.5 * case.level(~lagged):
         return None
+
     lags = np.unique(case.lag[case.usable])
-    shown = lags[np.unique(np.linspace(0, len(lags) - 1, 4).astype(int))]
-    figures = {f"lag_{lag}": case.mean(case.lag == lag) for lag in shown}
-    by_lag = ", ".join(f"{mean:.3g} at {lag}" for lag, mean in zip(shown, figures.values(), strict=True))
+    shown = lags[np.linspace(0, len(lags) - 1, 4).astype(int)]
+    means = {lag: case.mean(case.lag == lag) for lag in shown}
+
     is_baseline = (case.baseline.versions < case.candidate.versions)[lagged].mean() > 0.5
-    older = (case.baseline if is_baseline else case.candidate).name
-    evidence = f"The {older} used older weights. By the gap in weight versions, the mean |delta| is {by_lag}."
-    fix = "This is off-policy data, not an engine fault: lower the allowed lag, or correct it with importance weights."
+    older = case.baseline if is_baseline else case.candidate
+    by_lag = ", ".join(f"{mean:.3g} at {lag}" for lag, mean in means.items())
+    evidence = f"The {older.name} used older weights. By the gap in weight versions, the mean |delta| is {by_lag}."
+    figures = {f"lag_{lag}": mean for lag, mean in means.items()}
+
     # Without tokens at lag 0, nothing shows that the engines agree.
-    return Finding(older, evidence, fix, case.without(lagged), figures, certain=bool(lags[0] == 0))
+    return Explanation(older.name, evidence, _FIX, case.without(lagged), figures, certain=0 in means)
 
 
 def lacks(case: Case) -> str | None:

@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolltape.diagnosis import bisect_trials
-from rolltape.diagnosis.bisect import bisect, describe
-from rolltape.diagnosis.bisect_sample import telling_ids
-from rolltape.diagnosis.bisect_search import first_bad, smallest_fix
+from rolltape.diagnosis.bisect import bisect, describe, trials
+from rolltape.diagnosis.bisect.sample import telling_ids
+from rolltape.diagnosis.bisect.search import first_bad, smallest_fix
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 from tests.support import make_rollout, write_trace
@@ -50,6 +49,11 @@ def test_the_sample_has_every_kind_and_what_filled_the_cache(tmp_path):
 
 
 @pytest.fixture
+def baseline(tmp_path):
+    return write_trace(tmp_path / "baseline", map(make_rollout, range(16)), name="vllm", dtype="float32")
+
+
+@pytest.fixture
 def engines(monkeypatch):
     """From 0.10 on, the defaults are raw logprobs and prefix caching. From 0.14 on, token 3 is always wrong."""
     started = []
@@ -69,7 +73,7 @@ def engines(monkeypatch):
         described = {"name": "vllm", "dtype": "float32", "logprobs_mode": used["logprobs_mode"], "config": config}
         return write_trace(path, rollouts, **described)
 
-    monkeypatch.setattr(bisect_trials, "replay", replay)
+    monkeypatch.setattr(trials, "replay", replay)
     monkeypatch.setattr("rolltape.diagnosis.bisect.releases_between", lambda *_: [f"0.{n}" for n in range(10, 20)])
     return started
 

@@ -103,9 +103,12 @@ def test_any_diverged_pair_gets_a_cause_and_shares_that_add_up(tmp_path_factory,
     json.dumps(asdict(diagnosis), allow_nan=False)
 
 
-def test_the_cause_that_the_manual_adds_is_found(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["Explanation", "Finding"])
+def test_the_cause_that_the_manual_adds_is_found(tmp_path, monkeypatch, name):
+    """`Finding` is the name that the manual used to give."""
     manual = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
-    (tmp_path / "first_token.py").write_text(manual.split("```python")[1].split("```")[0])
+    example = manual.split("```python")[1].split("```")[0]
+    (tmp_path / f"first_token_{name}.py").write_text(example.replace("Explanation", name))
     monkeypatch.setattr(causes, "__path__", [*causes.__path__, str(tmp_path)])
     monkeypatch.setattr("rolltape.diagnosis.diagnose.all_checks", all_checks.__wrapped__)
     comparison = compared(tmp_path, Toy.rollout, lambda toy: toy.rollout(toy.logits + toy.noise(np.arange(64) == 0)))

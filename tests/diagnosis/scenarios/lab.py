@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.scenarios.prompts import prompts
 from rolltape.replayer.backends.logits import process
 from rolltape.replayer.backends.reference import ModelSettings
 from rolltape.replayer.backends.reference.model import load_model
 from rolltape.traces.rollout import Rollout
+from tests.diagnosis.scenarios.prompts import prompts
 
 ROLLOUTS, TOKENS, TOP_K = 12, 56, 5
 SAMPLINGS = {

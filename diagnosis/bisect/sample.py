@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
+from math import ceil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,10 @@ from rolltape.traces.writer import TraceWriter
 _CHUNKS = 16
 
 
-class _Seen(NamedTuple):
-    id: str
+@dataclass(frozen=True)
+class _Choice:
     length: int
-    opener: str  # the first of its group, which fills the prefix cache for the others
+    ids: list[str]  # the rollout, after the one that filled the prefix cache for it
 
 
 def telling_ids(trace: Trace, count: int, allowed: set[str] | None, candidate: Trace | None) -> list[str]:
@@ -33,36 +34,41 @@ def telling_ids(trace: Trace, count: int, allowed: set[str] | None, candidate: T
         worst = compare(trace, candidate).rollouts.sort_by([("severity", "descending")])
         ranked: Iterable[str] = (name for name in worst["id"].to_pylist() if allowed is None or name in allowed)
     else:
-        kinds = (sorted(kind, key=lambda seen: -seen.length) for kind in _kinds(trace, allowed))
-        ranked = (name for seen in chain(*zip_longest(*kinds)) if seen for name in (seen.opener, seen.id))
+        kinds = [sorted(kind, key=lambda choice: -choice.length) for kind in _kinds(trace, allowed)]
+        in_turn = filter(None, chain(*zip_longest(*kinds)))
+        ranked = chain.from_iterable(choice.ids for choice in in_turn)
     return list(islice(dict.fromkeys(ranked), count))
 
 
-def _kinds(trace: Trace, allowed: set[str] | None) -> Iterable[list[_Seen]]:
+def _kinds(trace: Trace, allowed: set[str] | None) -> Iterable[list[_Choice]]:
     """Faults differ by sampling parameters, adapter, use of the prefix cache, and weight updates in flight."""
-    kinds = defaultdict[tuple[Any, ...], list[_Seen]](list)
-    openers: dict[str, str] = {}
-    for chunk in trace.chunks[:: 1 if allowed is not None else -(-len(trace.chunks) // _CHUNKS)]:
+    kinds = defaultdict[object, list[_Choice]](list)
+    first_of_group: dict[str, str] = {}
+    stride = ceil(len(trace.chunks) / _CHUNKS) if allowed is None else 1
+
+    for chunk in trace.chunks[:: stride or 1]:
         batch = trace.read(chunk)
         tokens, spans = lengths_of(batch["token_ids"]), lengths_of(batch["versions"])
         lengths = tokens + lengths_of(batch["prompt_token_ids"])
         rows = batch.select(["id", "group", "sampling", "lora", "cached_tokens", "unreplayable"]).to_pylist()
+
         for number, row in enumerate(rows):
-            if tokens[number] and not row["unreplayable"] and (allowed is None or row["id"] in allowed):
-                opener = openers.setdefault(row["group"] or row["id"], row["id"])
-                kind = (row["sampling"], row["lora"], bool(row["cached_tokens"]), spans[number] > 1)
-                kinds[kind].append(_Seen(row["id"], lengths[number], opener if row["cached_tokens"] else row["id"]))
+            name, is_cached = row["id"], bool(row["cached_tokens"])
+            if tokens[number] and not row["unreplayable"] and (allowed is None or name in allowed):
+                first = first_of_group.setdefault(row["group"] or name, name)
+                kind = row["sampling"], row["lora"], is_cached, spans[number] > 1
+                kinds[kind].append(_Choice(lengths[number], [first, name] if is_cached else [name]))
     return kinds.values()
 
 
 def write_excerpt(
-    trace: Trace, path: Path, ids: list[str], tokens: int | None = None, arguments: dict[str, Any] | None = None
+    trace: Trace, path: Path, ids: list[str], arguments: dict[str, Any], tokens: int | None = None
 ) -> Trace:
     """These rollouts, cut to `tokens`, as if their engine had also been given `arguments`."""
     with new_trace(path, force=True) as draft:
         for source in trace.sources:
-            if rollouts := list(_rollouts(trace, source, ids)):
-                engine = replace(source.engine, arguments=source.engine.arguments | (arguments or {}))
+            if rollouts := list(_rollouts(trace, source, set(ids))):
+                engine = replace(source.engine, arguments=source.engine.arguments | arguments)
                 with TraceWriter(draft, engine) as writer:
                     writer.add_events(source.events)
                     for rollout in rollouts:
@@ -70,15 +76,17 @@ def write_excerpt(
     return Trace(path)
 
 
-def _rollouts(trace: Trace, source: Source, ids: list[str]) -> Iterator[Rollout]:
-    wanted = set(ids)
-    for batch in (trace.read(chunk) for chunk in trace.chunks if chunk.source is source):
-        yield from from_batch(batch.filter([name in wanted for name in batch["id"].to_pylist()]))
+def _rollouts(trace: Trace, source: Source, ids: set[str]) -> Iterator[Rollout]:
+    for chunk in trace.chunks:
+        if chunk.source is source:
+            batch = trace.read(chunk)
+            yield from from_batch(batch.filter([name in ids for name in batch["id"].to_pylist()]))
 
 
 def _cut(rollout: Rollout, tokens: int) -> Rollout:
     per_token = ["unknown", *(column.name for column in TOKEN_FIELDS + TOP_FIELDS)]
     cut = {name: values[:tokens] for name in per_token if (values := getattr(rollout, name)) is not None}
+
     if rollout.versions is not None and rollout.version_starts is not None:
         spans = np.searchsorted(rollout.version_starts, tokens)
         cut |= {"versions": rollout.versions[:spans], "version_starts": rollout.version_starts[:spans]}

@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,19 +36,19 @@ def plant(model: str, seed: int, directory: Path, quick: bool = False) -> list[d
     """The cases in `directory`, which are planted unless they are there already."""
     if not (directory / "index.json").exists():
         environment = prepare("transformers", say=print)
-        arguments = ["-m", "benchmarks.scenarios.plant", model, str(seed), str(directory.absolute()), str(quick)]
-        root = Path(__file__).parents[2]
+        arguments = ["-m", "tests.diagnosis.scenarios.plant", model, str(seed), str(directory.absolute()), str(quick)]
+        root = Path(__file__).parents[3]
         subprocess.run([environment.python, *arguments], env=environment.variables(), cwd=root, check=True)
     return json.loads((directory / "index.json").read_text())
 
 
-def outcomes(cases: list[dict]) -> Iterator[Outcome]:
-    with Reference(say=lambda text: None) as reference:
-        for case in cases:
-            try:
-                comparison = compare(f"{case['path']}/baseline", f"{case['path']}/candidate")
-            except RolltapeError:
-                yield Outcome(case, None, None)
-                continue
-            full = diagnose(comparison, use_model=reference, weights=dict(case["weights"]))
-            yield Outcome(case, full, diagnose(comparison, use_model=False))
+def outcomes(cases: Iterable[dict], reference: Reference) -> Iterator[Outcome]:
+    for case in cases:
+        try:
+            comparison = compare(f"{case['path']}/baseline", f"{case['path']}/candidate")
+        except RolltapeError:
+            yield Outcome(case, None, None)
+            continue
+
+        full = diagnose(comparison, use_model=reference, weights=dict(case["weights"]))
+        yield Outcome(case, full, diagnose(comparison, use_model=False))

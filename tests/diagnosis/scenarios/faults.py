@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from benchmarks.scenarios.lab import ROLLOUTS, TOKENS, Pass
+from tests.diagnosis.scenarios.lab import ROLLOUTS, TOKENS, Pass
 
 EXACT = Pass()
 DRIFTS = (0.1, 0.04)

@@ -1,11 +1,12 @@
-"""python -m benchmarks.scenarios [--full]"""
+"""Plants each cause in real model output, and counts how often diagnose names it: python -m benchmarks.scenarios"""
 
 import argparse
 import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.scenarios.suite import MODELS, Outcome, outcomes, plant
+from rolltape.replayer.backends.reference.client import Reference
+from tests.diagnosis.scenarios.suite import MODELS, Outcome, outcomes, plant
 
 
 def tally(found: list[Outcome], use_model: bool = True) -> str:
@@ -42,11 +43,11 @@ parser.add_argument("--full", action="store_true", help="both models, both stren
 parser.add_argument("--seed", type=int, default=2, help="the checks were developed on 0 and 1")
 parser.add_argument("--keep", type=Path, help="a folder in which the planted traces are kept and reused")
 options = parser.parse_args()
-with tempfile.TemporaryDirectory() as scratch:
+with tempfile.TemporaryDirectory() as scratch, Reference(say=lambda text: None) as reference:
     os.environ["ROLLTAPE_COMPARISONS"] = scratch
     results = []
     for model in MODELS if options.full else MODELS[:1]:
         folder = (options.keep or Path(scratch)) / f"{model.split('/')[1]}-{options.seed}-{options.full}"
-        results += outcomes(plant(model, options.seed, folder, quick=not options.full))
+        results += outcomes(plant(model, options.seed, folder, quick=not options.full), reference)
 print_table(results)
 print_totals(results)

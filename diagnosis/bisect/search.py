@@ -18,12 +18,14 @@ def smallest_fix(suspects: list[str], test: Callable[[list[str]], Outcome]) -> l
         return None
     if test(suspects[:1]):
         return suspects[:1]
+
     if test(suspects) is None:
         # The engine rejects at least one of them.
         for suspect in suspects:
             if test([suspect]):
                 return [suspect]
         suspects = [suspect for suspect in suspects if test([suspect]) is not None]
+
     return _needed([], suspects, test) if suspects and test(suspects) else None
 
 
@@ -31,6 +33,7 @@ def _needed(given: list[str], suspects: list[str], test: Callable[[list[str]], O
     """QuickXplain: `given` alone diverges, and with all of `suspects` it does not."""
     if len(suspects) == 1:
         return suspects
+
     first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
     later = [] if test(given + first) else _needed(given + first, second, test)
     earlier = [] if later and test(given + later) else _needed(given + later, first, test)
@@ -47,6 +50,7 @@ def first_bad(releases: Sequence[Item], test: Callable[[Item], Outcome]) -> list
         low, high = max(pairwise(tried), key=lambda gap: gap[1] - gap[0])
         if high - low < 2:
             return list(releases[good : bad + 1])
+
         middle = (low + high + 1) // 2
         outcome = test(releases[middle])
         if outcome is None:

@@ -25,25 +25,57 @@ class Contrast:
         return {"rollouts": self.rollouts, "mean_abs_diff": self.suspect, "control_mean_abs_diff": self.control}
 
 
+def levels(case: Case, among: Array) -> dict[int, float]:
+    """`Case.level` for each rollout that has enough of these tokens."""
+    among = among & case.usable
+    rows = case.rows[among]
+    sizes = np.bincount(rows, np.abs(case.mismatch[among]))
+    yardsticks = np.bincount(rows, case.yardstick[among])
+    enough = np.flatnonzero(np.bincount(rows) >= _LEAST_TOKENS)
+    return {row: sizes[row] / yardsticks[row] for row in enough.tolist()}
+
+
 def contrast(case: Case, suspects: Array, controls: Array) -> Contrast | None:
     """Whether the mismatch is in the suspect tokens and not in the controls, beyond what chance would do."""
     suspect_levels, control_levels = levels(case, suspects), levels(case, controls)
     if not suspect_levels or not control_levels:
         return None
+
     threshold = _RATIO * float(np.median(list(control_levels.values())))
     bad = _standing_out(case, suspects, suspect_levels, threshold)
     bad_controls = _standing_out(case, controls, control_levels, threshold)
-    bad_weight, suspect_weight = case.weights[bad].sum(), case.weights[list(suspect_levels)].sum()
+
+    suspect_weight = case.weights[list(suspect_levels)].sum()
     control_weight = case.weights[list(control_levels)].sum()
-    rate = bad_weight / suspect_weight
+    rate = case.weights[bad].sum() / suspect_weight
     if not bad or case.weights[bad_controls].sum() / control_weight > rate / 4:
         return None
-    # Either every bad rollout happened to be a suspect, or every control happened to be spared.
+
+    # The chance that every bad rollout happened to be a suspect, and that every good control happened to be spared.
     all_suspects = (suspect_weight / (suspect_weight + control_weight)) ** len(bad)
-    if min(all_suspects, (1 - rate) ** (len(control_levels) - len(bad_controls))) > _CHANCE:
+    all_spared = (1 - rate) ** (len(control_levels) - len(bad_controls))
+    if min(all_suspects, all_spared) > _CHANCE:
         return None
+
     tokens = suspects & np.isin(case.rows, bad)
     return Contrast(tokens, len(bad), case.mean(tokens), case.mean(controls))
+
+
+def _standing_out(case: Case, among: Array, by_row: dict[int, float], threshold: float) -> list[int]:
+    return [row for row, level in by_row.items() if level > threshold and not case.agrees(among & (case.rows == row))]
+
+
+def concentration(case: Case) -> str:
+    """A sentence on the subgroup in which the mismatch stands out most; empty if there is none."""
+    if not case.usable.any():
+        return ""
+
+    found = {name: result for name, tokens in _subgroups(case).items() if (result := contrast(case, tokens, ~tokens))}
+    if not found:
+        return ""
+
+    name = min(found, key=lambda name: found[name].control)
+    return f" It is confined to {name}: {found[name].suspect:.3g} there, against {found[name].control:.3g}."
 
 
 def _subgroups(case: Case) -> dict[str, Array]:
@@ -51,12 +83,11 @@ def _subgroups(case: Case) -> dict[str, Array]:
     rollouts = case.baseline.rollouts
     lengths = case.by_token([len(rollout.prompt_token_ids) + len(rollout.token_ids) for rollout in rollouts])
     middle = np.median(lengths[case.positions == 0])
-    pairs = list(zip(rollouts, case.candidate.rollouts, strict=True))
     return {
         f"rollouts of more than {middle:,.0f} tokens, prompt included": lengths > middle,
         f"rollouts of at most {middle:,.0f} tokens, prompt included": lengths <= middle,
-        "rollouts with a cached prefix": case.by_token([any(r.cached_tokens for r in pair) for pair in pairs]),
-        "preempted rollouts": case.by_token([any(map(was_preempted, pair)) for pair in pairs]),
+        "rollouts with a cached prefix": case.by_token([any(r.cached_tokens for r in pair) for pair in case.pairs]),
+        "preempted rollouts": case.by_token([any(map(was_preempted, pair)) for pair in case.pairs]),
         "rollouts with a LoRA adapter": case.by_token([bool(rollout.lora) for rollout in rollouts]),
     }
 
@@ -65,43 +96,23 @@ def was_preempted(rollout: Rollout) -> bool:
     return rollout.preempted_at is not None and len(rollout.preempted_at) > 0
 
 
-def concentration(case: Case) -> str:
-    """A sentence on the subgroup in which the mismatch stands out most; empty if there is none."""
-    if not case.usable.any():
-        return ""
-    found = {name: result for name, tokens in _subgroups(case).items() if (result := contrast(case, tokens, ~tokens))}
-    if not found:
-        return ""
-    name = min(found, key=lambda name: found[name].control)
-    return f" It is confined to {name}: {found[name].suspect:.3g} there, against {found[name].control:.3g}."
-
-
-def levels(case: Case, among: Array) -> dict[int, float]:
-    """`Case.level` for each rollout that has enough of these tokens."""
-    among = among & case.usable
-    rows = case.rows[among]
-    sizes, yardsticks = (np.bincount(rows, values[among]) for values in (np.abs(case.mismatch), case.yardstick))
-    return {row: sizes[row] / yardsticks[row] for row in np.flatnonzero(np.bincount(rows) >= _LEAST_TOKENS).tolist()}
-
-
-def _standing_out(case: Case, among: Array, by_row: dict[int, float], threshold: float) -> list[int]:
-    return [row for row, level in by_row.items() if level > threshold and not case.agrees(among & (case.rows == row))]
-
-
-def onsets(case: Case, among: Array) -> dict[int, int]:
-    """For rollouts that agree at first and then stop agreeing, the index of the token at which they stop."""
-    found = {}
+def after_onsets(case: Case, among: Array) -> Array:
+    """[tokens]; in rollouts that agree at first and then abruptly stop agreeing, the tokens from there on."""
+    found = np.zeros(len(case.rows), bool)
     for row in levels(case, among):
-        tokens = np.flatnonzero(among & case.usable & (case.rows == row))
+        ours = among & (case.rows == row)
+        tokens = np.flatnonzero(ours & case.usable)
         if len(tokens) < 3 * _LEAST_TOKENS:
             continue
+
         # The split that best fits two exponential distributions, each with its own mean.
         totals = np.cumsum(np.minimum(np.abs(case.delta[tokens]) / case.yardstick[tokens], 10) + 1e-6)
         before = np.arange(_LEAST_TOKENS, len(tokens) - _LEAST_TOKENS + 1)
-        early, late = totals[before - 1] / before, (totals[-1] - totals[before - 1]) / (len(tokens) - before)
+        early = totals[before - 1] / before
+        late = (totals[-1] - totals[before - 1]) / (len(tokens) - before)
         split = np.argmin(before * np.log(early) + (len(tokens) - before) * np.log(late))
-        start = int(tokens[before[split]])
-        ours, after = among & (case.rows == row), np.arange(len(case.rows)) >= start
+
+        after = np.arange(len(case.rows)) >= tokens[before[split]]
         if late[split] > 3 * early[split] and case.agrees(ours & ~after) and not case.agrees(ours & after):
-            found[row] = start
+            found |= after & (case.rows == row)
     return found

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.scenarios.faults import EXACT, SCENARIOS, Planted
-from benchmarks.scenarios.lab import Lab, Pass
 from rolltape.traces.engine import Engine
 from rolltape.traces.writer import TraceWriter
+from tests.diagnosis.scenarios.faults import EXACT, SCENARIOS, Planted
+from tests.diagnosis.scenarios.lab import Lab, Pass
 
 # Whether the baseline is in half precision, and whether the traces hold more than the generated tokens' logprobs.
 CONDITIONS = {"float32": (False, True), "half": (True, True), "bare": (True, False)}

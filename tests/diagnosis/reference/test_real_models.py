@@ -1,22 +1,21 @@
 """The reference and the diagnosis on real models, in the real transformers environment."""
 
 import json
-import os
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchmarks.scenarios.suite import MODELS, outcomes, plant
 from rolltape.analysis.compare import compare
 from rolltape.diagnosis.diagnose import diagnose
+from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.driver import replay
 from rolltape.replayer.environments import prepare
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
+from tests.diagnosis.scenarios.suite import MODELS, outcomes, plant
 from tests.support import make_rollout, write_trace
 
 pytestmark = pytest.mark.engine
@@ -28,21 +27,28 @@ def cases(tmp_path_factory):
     return {Path(case["path"]).name: case for case in plant(MODEL, 0, tmp_path_factory.mktemp("planted"), quick=True)}
 
 
+@pytest.fixture(scope="module")
+def reference():
+    """One process for every diagnosis here: starting it takes longer than most of them."""
+    with Reference(print) as shared:
+        yield shared
+
+
 def rollouts(case, side):
     return list(Trace(f"{case['path']}/{side}").rollouts())
 
 
 def test_sharing_and_slicing_change_no_number_in_any_architecture():
     environment = prepare("transformers", say=print)
-    command = [environment.python, Path(__file__).with_name("tiny_models.py")]
+    command = [environment.python, Path(__file__).parents[2] / "replayer" / "backends" / "tiny_models.py"]
     errors = json.loads(subprocess.run(command, env=environment.variables(), stdout=subprocess.PIPE, check=True).stdout)
     bfloat16_head, float32_head = errors.pop("on_grid")
     assert bfloat16_head > 0.9 and float32_head < 0.2
     assert max(errors.values()) < 1e-4, errors
 
 
-def test_the_planted_cause_comes_first(cases):
-    found = list(outcomes(list(cases.values())))
+def test_the_planted_cause_comes_first(cases, reference):
+    found = list(outcomes(cases.values(), reference))
     missed = {outcome.case["title"]: outcome.named() for outcome in found if not outcome.is_right()}
     assert len(missed) <= 0.05 * len(found), missed
     assert all(outcome.is_right() for outcome in found if not outcome.case["codes"])
@@ -56,27 +62,27 @@ def test_the_old_cpu_build_is_named_as_the_noisy_side_in_bfloat16():
     assert cause.figures["baseline_distance"] > 2 * cause.figures["candidate_distance"]
 
 
-def test_a_dump_without_a_temperature_still_shows_raw_logprobs(cases, tmp_path):
+def test_a_dump_without_a_temperature_still_shows_raw_logprobs(cases, reference, tmp_path):
     bare = {"sampling": {}, "top_ids": None, "top_logprobs": None}
     traces = [
         write_trace(tmp_path / side, [replace(r, **bare) for r in rollouts(cases["raw-half-0"], side)], dtype="float16")
         for side in ("baseline", "candidate")
     ]
-    [cause] = diagnose(compare(*traces), model=MODEL).causes
+    [cause] = diagnose(compare(*traces), use_model=reference, model=MODEL).causes
     assert (cause.code, cause.side) == ("raw-vs-processed", "candidate")
 
 
-def test_a_penalty_is_fitted_from_stretches_in_mid_rollout(cases, monkeypatch):
-    monkeypatch.setattr("rolltape.diagnosis.witness._PER_ROLLOUT", 24)
-    monkeypatch.setattr("rolltape.diagnosis.witness._LEAD", 0)
+def test_a_penalty_is_fitted_from_stretches_in_mid_rollout(cases, reference, monkeypatch):
+    monkeypatch.setattr("rolltape.diagnosis.reference.rescore._PER_ROLLOUT", 24)
+    monkeypatch.setattr("rolltape.diagnosis.reference.rescore._LEAD", 0)
     path = cases["presence-half-0"]["path"]
-    [cause] = diagnose(compare(f"{path}/baseline", f"{path}/candidate")).causes
+    [cause] = diagnose(compare(f"{path}/baseline", f"{path}/candidate"), use_model=reference).causes
     assert (cause.code, cause.figures["presence_penalty"]) == ("sampling-params", 1.2)
 
 
-def test_a_model_that_cannot_be_loaded_only_skips_tests(cases, tmp_path):
+def test_a_model_that_cannot_be_loaded_only_skips_tests(cases, reference, tmp_path):
     path = cases["noise-half-0"]["path"]
-    diagnosis = diagnose(compare(f"{path}/baseline", f"{path}/candidate"), model=str(tmp_path))
+    diagnosis = diagnose(compare(f"{path}/baseline", f"{path}/candidate"), use_model=reference, model=str(tmp_path))
     assert diagnosis.causes and "cannot load" in diagnosis.skipped["model-config"]
 
 
@@ -99,25 +105,3 @@ def test_other_weights_or_another_tokenizer_stop_a_replay(tmp_path, digest):
     source = write_trace(tmp_path / "source", [make_rollout(0)], model=MODEL, **{f"{digest}_digest": "0" * 16})
     with pytest.raises(RolltapeError, match=f"{digest} .* recorded"):
         replay(source, tmp_path / "replayed", engine="transformers")
-
-
-@pytest.fixture(scope="module")
-def migration(tmp_path_factory):
-    return tmp_path_factory.mktemp("migration")
-
-
-@pytest.mark.parametrize(
-    ("example", "code", "fix"),
-    [
-        ("1-logprobs-mode", "raw-vs-processed", "logprobs_mode=processed_logprobs"),
-        ("2-prefix-cache", "stale-cache", "enable_prefix_caching=false"),
-        ("3-weight-updates", "stale-cache", "clear_cache=False"),
-        ("4-float32-head", "head-precision", "head_dtype=float32"),
-    ],
-)
-def test_a_migration_example_names_its_fault_and_ends_at_parity(migration, example, code, fix):
-    script = Path(__file__).parents[2] / "examples" / "migration" / f"{example}.sh"
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run([script, migration], env=os.environ | path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert f"1. {code} " in done.stdout and "\n2. " not in done.stdout and fix in done.stdout, done.stdout

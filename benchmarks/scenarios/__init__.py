@@ -1,1 +1,0 @@
-"""Plants each cause in real model output, and counts how often diagnose names it."""

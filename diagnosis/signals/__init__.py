@@ -1,0 +1,1 @@
+"""Measurements on a sample that several causes share."""
