@@ -1,1 +1,1 @@
-"""The trace format: schema, writer, reader, importers and exporters. Knows no engine."""
+"""Traces: their format and storage, the writer, the reader, import and export. Imports no engine."""

@@ -80,7 +80,7 @@ class Engine:
     # Digests that agree across engines when the vocabulary, or the weights at start, are the same.
     tokenizer_digest: str | None = None
     weights_digest: str | None = None
-    packages: dict[str, str] = field(default_factory=dict)
+    packages: dict[str, Any] = field(default_factory=dict)  # versions; an imported one may be null
     # The engine arguments that the user set.
     arguments: dict[str, Any] = field(default_factory=dict)
     # Everything as resolved, under dotted names such as "cache_config.enable_prefix_caching".

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import repeat
 from operator import is_
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -32,7 +32,20 @@ _SHARED = [("model", pa.string()), ("engine", pa.string()), ("writer", pa.int32(
 # `exact` tells import that a logprob of -9999 is that number, and no stand-in for -inf.
 _PARQUET = pa.schema([*ROLLOUTS, *_SHARED, ("exact", pa.bool_())])
 
-_Part = tuple[pa.RecordBatch, dict[str, Any]]
+_AS_THEY_ARE = ("group", "cached_tokens", "finish_reason", "request_id", "cache_salt", "unreplayable")
+_INTEGER_LISTS = ("ranks", "picked_ids", "preempted_at")
+# orjson writes null for all that is not finite. Doubles that no float32 reaches stand in, and are then spelled out.
+_STAND_INS = {"nan": 1e301, "neginf": -1e300, "posinf": 1e300}
+_SPELLINGS = list(zip(map(orjson.dumps, _STAND_INS.values()), (b"NaN", b"-Infinity", b"Infinity"), strict=True))
+_AS_A_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+
+# By field, each row's value; None leaves the field out.
+_Columns = dict[str, list[Any]]
+
+
+class _Part(NamedTuple):
+    batch: pa.RecordBatch
+    shared: dict[str, Any]  # the fields of _SHARED, which are the same in all its rows
 
 
 def export(
@@ -43,30 +56,42 @@ def export(
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
     """Writes `trace` in the format that the name of `output` ends in. The file appears whole or not at all."""
-    trace, output = trace if isinstance(trace, Trace) else Trace(trace), Path(output)
+    trace = trace if isinstance(trace, Trace) else Trace(trace)
+    output = Path(output)
     if not output.name.lower().endswith(_SUFFIXES):
         raise RolltapeError(f"cannot tell the format from the name {output}. End it in {', '.join(_SUFFIXES)}.")
+
     with new_file(output, force) as draft:
-        (_write_parquet if draft.suffix == ".parquet" else _write_jsonl)(_parts(trace, progress), draft)
+        write = _write_parquet if draft.suffix == ".parquet" else _write_jsonl
+        write(_parts(trace, progress), draft)
 
 
 def _parts(trace: Trace, progress: Callable[[int, int], None] | None) -> Iterator[_Part]:
-    """Each batch with the fields that its rows share."""
-    writers = [{name: value for name, value in asdict(source).items() if name != "name"} for source in trace.sources]
-    plain = all(map(_is_told_by_lines, trace.sources))
-    notes = None if plain and not trace.replay else {"writers": writers, "replay": trace.replay}
-    numbers = {source: number for number, source in enumerate(trace.sources)} if len(writers) > 1 else {}
+    notes = _notes(trace)
+    numbers = {source: number for number, source in enumerate(trace.sources)} if len(trace.sources) > 1 else {}
     done, total = 0, trace.token_count
+
     for chunk in trace.chunks:
-        batch, engine = trace.read(chunk), chunk.source.engine
+        batch = trace.read(chunk)
+        engine = chunk.source.engine
         shared = {"model": engine.model, "engine": _brief(engine) or None, "writer": numbers.get(chunk.source)}
         if notes and len(batch):
-            yield batch[:1], shared | {"trace": notes}
+            yield _Part(batch[:1], shared | {"trace": notes})
             batch, notes = batch[1:], None
         if len(batch):
-            yield batch, shared
+            yield _Part(batch, shared)
+
+        done += chunk.tokens
         if progress:
-            progress(done := done + chunk.tokens, total)
+            progress(done, total)
+
+
+def _notes(trace: Trace) -> dict[str, Any] | None:
+    """What the trace holds besides its rollouts, if anything."""
+    if not trace.replay and all(map(_is_told_by_lines, trace.sources)):
+        return None
+    writers = [{name: value for name, value in asdict(source).items() if name != "name"} for source in trace.sources]
+    return {"writers": writers, "replay": trace.replay}
 
 
 def _is_told_by_lines(source: Source) -> bool:
@@ -98,29 +123,18 @@ def _write_jsonl(parts: Iterable[_Part], path: Path) -> None:
         Background() as background,
     ):
         for batch, shared in parts:
-            background.run(file.write, b"".join(lines_of(batch, shared)))
+            background.run(file.write, b"".join(_lines(batch, shared)))
 
 
-# A batch of rollouts as lines of plain JSONL. It goes column by column, since rollouts may be short and many.
-
-
-_AS_THEY_ARE = ("group", "cached_tokens", "finish_reason", "request_id", "cache_salt", "unreplayable")
-_INTEGER_LISTS = ("ranks", "picked_ids", "preempted_at")
-# orjson writes null for all that is not finite. Doubles that no float32 reaches stand in, and are then spelled out.
-_STAND_INS = {"nan": 1e301, "neginf": -1e300, "posinf": 1e300}
-_SPELLINGS = list(zip(map(orjson.dumps, _STAND_INS.values()), (b"NaN", b"-Infinity", b"Infinity"), strict=True))
-_AS_A_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-
-# By field, each row's value; None leaves the field out.
-_Columns = dict[str, list[Any]]
-
-
-def lines_of(batch: pa.RecordBatch, shared: dict[str, Any]) -> Iterator[bytes]:
+def _lines(batch: pa.RecordBatch, shared: dict[str, Any]) -> Iterator[bytes]:
+    """Column by column, since rollouts may be short and many."""
     columns = _columns(batch)
     columns |= {name: [_json(value)] * len(batch) for name, value in shared.items() if value is not None}
+
     gaps = {name: sum(map(is_, values, repeat(None))) for name, values in columns.items()}
     names = [name for name in columns if gaps[name] < len(batch)]
     with_gaps = [name for name in names if gaps[name]]
+
     for row in zip(*(columns[name] for name in names), strict=True):
         line = dict(zip(names, row, strict=True))
         for name in with_gaps:
@@ -141,6 +155,7 @@ def _columns(batch: pa.RecordBatch) -> _Columns:
     columns |= _versions(batch) if used("versions") else {}
     columns |= {name: batch[name].to_pylist() for name in used(*_AS_THEY_ARE)}
     columns |= {name: lists_of(batch[name]) for name in used(*_INTEGER_LISTS)}
+
     sampling = cache(lambda text, seed: _json(values) if (values := sampling_of(text, seed)) else None)
     columns["sampling"] = list(map(sampling, batch["sampling"].to_pylist(), batch["seed"].to_pylist()))
     for name in used("lora"):
@@ -194,11 +209,13 @@ def _are_ordinary(values: Array) -> bool:
 def _numbers(values: Array, unknown: Array | None = None) -> bytes:
     if _are_ordinary(values):
         return orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY) if values.size else b"[]"
+
     values = np.nan_to_num(values, **_STAND_INS)  # type: ignore[call-overload]
     # A true -9999 must not read back as -inf: the next double is the same float32.
     values[values == HTTP_MINUS_INFINITY] = np.nextafter(HTTP_MINUS_INFINITY, 0)
     if unknown is not None:
         values[unknown] = np.nan
+
     text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
     for stand_in, spelling in _SPELLINGS:
         text = text.replace(stand_in, spelling)

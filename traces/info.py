@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rolltape.traces.columns import flat_values, lengths_of
+from rolltape.traces.columns import flat_values, lengths_of, token_count
 from rolltape.traces.reader import Trace
 
 _COUNTED = {"finish_reasons": "finish_reason", "unreplayable": "unreplayable"}
@@ -18,11 +18,12 @@ def summarize(trace: Trace) -> dict[str, Any]:
     versions: set[int] = set()
     for batch in trace.batches():
         totals["rollouts"] += len(batch)
-        totals["tokens"] += int(lengths_of(batch["token_ids"]).sum())
+        totals["tokens"] += token_count(batch)
         totals["prompt_tokens"] += int(lengths_of(batch["prompt_token_ids"]).sum())
         versions.update(np.unique(flat_values(batch["versions"])).tolist())
         for name, column in _COUNTED.items():
             counts[name].update(batch[column].drop_null().to_pylist())
+
     events = [{"source": source.name} | asdict(event) for source in trace.sources for event in source.events]
     return {
         "format_version": trace.manifest.get("format_version"),

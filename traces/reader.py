@@ -9,23 +9,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import pyarrow as pa
-import pyarrow.fs
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem
 
-from rolltape.traces import shapes
 from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.format import frames, schema
-from rolltape.traces.format.journal import JOURNAL_FILES, read_journal
-from rolltape.traces.rollout import Rollout, from_batch, inconsistency
-from rolltape.traces.storage import manifest
+from rolltape.traces.format.frames import Frame, FrameReader
+from rolltape.traces.format.journal import read_journal
+from rolltape.traces.format.schema import EVENTS, ROLLOUTS
+from rolltape.traces.rollout import Rollout, from_batch, inconsistency, is_json_object
+from rolltape.traces.storage import layout, manifest
 from rolltape.traces.storage.access import closed_to_us
-from rolltape.traces.storage.layout import TRAINER
 from rolltape.traces.storage.mounts import again_if_stale
 from rolltape.traces.text import printable
+
+Shape = TypeVar("Shape")
 
 # A manifest may claim any number of writers.
 _MOST_MISSING_NAMED = 16
@@ -56,17 +58,33 @@ class Chunk:
     file: str
     rollouts: int
     tokens: int
-    # Where it is in a segment; or the batch itself, assembled from a journal.
-    content: tuple[frames.Frame, pa.Schema] | pa.RecordBatch
+    frame: Frame | None = None  # where it is in a segment
+    batch: pa.RecordBatch = None  # or else itself, assembled from a journal
 
     @property
-    def frame(self) -> frames.Frame | None:
-        return self.content[0] if isinstance(self.content, tuple) else None
+    def content(self) -> Any:
+        return (self.frame,) if self.frame else self.batch
 
     @property
     def nbytes(self) -> int:
         """In memory."""
-        return self.content[0].unpacked if isinstance(self.content, tuple) else int(self.content.nbytes)
+        return self.frame.unpacked if self.frame else int(self.batch.nbytes)
+
+
+class _Description(msgspec.Struct):
+    """writer.json. Earlier releases noted neither `trace` nor `name`."""
+
+    engine: Engine = msgspec.field(default_factory=Engine)
+    finished: bool = False
+    files: dict[str, int] = {}  # the sizes of those that are closed
+    trace: Any = msgspec.UNSET
+    name: Any = msgspec.UNSET
+
+
+class _Dropped(msgspec.Struct):
+    """dropped.json"""
+
+    rollouts: dict[str, int] = {}
 
 
 class Trace:
@@ -135,13 +153,14 @@ class Trace:
     def warnings(self) -> list[str]:
         """What a user must be told about this trace beside any result, and what to do about it. One line each."""
         found = [] if self.finished else [self._why_unfinished()]
-        redo = "log them again" if self.replay.get("mode") == TRAINER else "record or import them again"
+        redo = "log them again" if self.replay.get("mode") == layout.TRAINER else "record or import them again"
         for why, count in self.dropped.items():
             found.append(f"lacks {count:,} rollouts that were dropped: {why}. If you need them, fix that and {redo}")
         for why, count in self.replay.get("skipped", {}).items():
             found.append(f"lacks {count:,} rollouts that were not replayed: {why}. Take no verdict as covering them")
         for what, count in self.replay.get("not_reproduced", {}).items():
             found.append(f"has {count:,} rollouts replayed without {what}. If they diverge, rule that out first")
+
         if self.damage:
             first, *others = sorted(self.damage)
             more = f" ({len(others):,} more in `rolltape info --salvage --json`)" if others else ""
@@ -161,18 +180,16 @@ class Trace:
 
     def read_as_stored(self, chunk: Chunk) -> pa.RecordBatch:
         """With the columns that its writer gave it, which may be more than this release knows."""
-        if not isinstance(chunk.content, tuple):
-            return chunk.content
-        frame, stored = chunk.content
-        with self._open_file(chunk.file) as file:
-            return frames.read_batch(file, self._shown(chunk.file), frame, stored, stored)
+        return self._decoded(chunk, None)
 
     def read_together(self, chunks: Sequence[Chunk], rows: Sequence[Array] = ()) -> tuple[pa.RecordBatch, list[int]]:
         """Chunks, or these `rows` of each, as one batch, which is quicker to check; and how many rows each gave."""
-        decoded = map(self._decoded, chunks)
+        decoded = (self._decoded(chunk, ROLLOUTS) for chunk in chunks)
         batches = list(map(pa.RecordBatch.take, decoded, rows) if rows else decoded)
-        if inconsistency(whole := merged(batches)):
-            batches = [self._consistent(chunk, batch) for chunk, batch in zip(chunks, batches, strict=True)]
+
+        whole = merged(batches)
+        if inconsistency(whole):
+            batches = list(map(self._consistent, chunks, batches))
             whole = merged(batches)
         return whole, [len(batch) for batch in batches]
 
@@ -185,162 +202,123 @@ class Trace:
 
     def table(self) -> pa.Table:
         """Every rollout, in memory."""
-        return pa.Table.from_batches(self.batches(), schema.ROLLOUTS)
+        return pa.Table.from_batches(self.batches(), ROLLOUTS)
 
-    def _decoded(self, chunk: Chunk) -> pa.RecordBatch:
-        if not isinstance(chunk.content, tuple):
-            return chunk.content
-        frame, stored = chunk.content
-        with self._salvaging(), self._open_file(chunk.file) as file:
-            return frames.read_batch(file, self._shown(chunk.file), frame, stored, schema.ROLLOUTS)
-        return pa.RecordBatch.from_pylist([], schema.ROLLOUTS)
+    def _decoded(self, chunk: Chunk, schema: pa.Schema | None) -> pa.RecordBatch:
+        if not chunk.frame:
+            return chunk.batch
+        with self._salvaging(), self._folder.open(chunk.file) as segment:
+            return segment.batch(chunk.frame, schema)
+        return pa.RecordBatch.from_pylist([], ROLLOUTS)
 
     def _consistent(self, chunk: Chunk, batch: pa.RecordBatch) -> pa.RecordBatch:
-        with self._salvaging():
-            if problem := inconsistency(batch):
-                raise DamagedTraceError(self._shown(chunk.file), f"is inconsistent: {problem}")
-            return batch
-        return batch[:0]
+        if problem := inconsistency(batch):
+            self._damaged(chunk.file, f"is inconsistent: {problem}")
+            return batch[:0]
+        return batch
 
     def _open(self) -> None:
         self.manifest: dict[str, Any] = {}
         self.sources: list[Source] = []
         self.chunks: list[Chunk] = []
         self.damage: set[str] = set()
-        if "://" in self.location:
-            self._filesystem, self._root = pyarrow.fs.FileSystem.from_uri(self.location.rstrip("/"))
-        else:
-            self._filesystem, self._root = pyarrow.fs.LocalFileSystem(), str(Path(self.location).resolve())
-        self._check_is_trace()
-        with self._salvaging():
-            self.manifest = self._json(schema.MANIFEST_FILE)
-        listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(self._root))
-        names = {info.base_name for info in listed if schema.is_writer(info.base_name)}
-        expected = map(schema.writer_name, range(max(len(names), manifest.writers_in(self.manifest))))
-        unlisted = set(islice((name for name in expected if name not in names), _MOST_MISSING_NAMED))
-        self._files: dict[str, pyarrow.fs.FileInfo] = {}
-        for name in sorted(names | unlisted, key=lambda name: (len(name), name)):
-            with self._salvaging():
-                # A network file system's listing can be older than the manifest.
-                if name in unlisted and not self._is_folder(name):
-                    raise DamagedTraceError(self._shown(name), "is missing")
-                self._open_source(name)
+        self._files: dict[str, FileInfo] = {}
+        self._folder = _Folder(self.location)
 
-    def _check_is_trace(self) -> None:
-        root, described = self._filesystem.get_file_info([self._root, f"{self._root}/{schema.MANIFEST_FILE}"])
-        if root.type == pyarrow.fs.FileType.NotFound:
-            raise RolltapeError(f"there is no trace at {self.location}. Check the path.")
-        if root.is_file:
-            raise RolltapeError(
-                f"{self.location} is a file, and a trace is a directory. "
-                f"Convert a dump first: rolltape import {self.location} -o TRACE"
-            )
-        first_writer = self._filesystem.get_file_info(f"{self._root}/{schema.writer_name(0)}")
-        if not described.is_file and first_writer.type == pyarrow.fs.FileType.NotFound:
-            if self._is_folder(schema.DRAFT_FOLDER):
-                raise RolltapeError(
-                    f"{self.location} is not a trace yet: an import into it is running, or was killed. "
-                    "Wait for it, or run it again."
-                )
-            raise RolltapeError(
-                f"{self.location} is not a trace: it has no {schema.MANIFEST_FILE}. "
-                "Give the directory that record, replay or import wrote."
-            )
+        self._folder.check_is_trace()
+        with self._salvaging():
+            self.manifest, _ = self._folder.json(layout.MANIFEST_FILE, manifest.ManifestShape)
+
+        listed = set(filter(layout.is_writer, self._folder.list()))
+        expected = map(layout.writer_name, range(max(len(listed), manifest.writers_in(self.manifest))))
+        unlisted = set(islice((name for name in expected if name not in listed), _MOST_MISSING_NAMED))
+
+        for name in sorted(listed | unlisted, key=lambda name: (len(name), name)):
+            # A network file system's listing can be older than the manifest.
+            if name in listed or self._folder.type_of(name) == FileType.Directory:
+                with self._salvaging():
+                    self._open_source(name)
+            else:
+                self._damaged(name, "is missing")
 
     def _open_source(self, name: str) -> None:
         # The journal is opened first: it then holds all that a live writer moves to a segment meanwhile.
-        journal = self._open_journal(name)
-        source, sizes = self._describe(name)
+        journal = self._folder.open_journal(name)
+        source, closed = self._describe(name)
         self.sources.append(source)
-        listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self._root}/{name}"))
-        found = {f"{name}/{info.base_name}": info for info in listed if not info.base_name.startswith(".")}
-        self._files |= found
-        for file, size in sizes.items():
-            with self._salvaging():
-                if file not in found:
-                    raise DamagedTraceError(self._shown(file), "is missing")
-                if found[file].size != size:
-                    raise DamagedTraceError(self._shown(file), f"has {found[file].size:,} bytes of {size:,}")
 
-        segments = sorted(file for file, info in found.items() if schema.is_segment(info.base_name))
-        for stray in [file for file in segments if source.finished and sizes and file not in sizes]:
-            with self._salvaging():
-                segments.remove(stray)
-                raise DamagedTraceError(self._shown(stray), "is not one of the files that this writer wrote")
-        chunks = [Chunk(source, file, f.rows, f.tokens, (f, s)) for file in segments for f, s in self._frames(file)]
+        files = {file: info for file, info in self._folder.list(name).items() if not file.startswith(".")}
+        self._files |= {f"{name}/{file}": info for file, info in files.items()}
+        for file, size in closed.items():
+            if file not in files:
+                self._damaged(f"{name}/{file}", "is missing")
+            elif files[file].size != size:
+                self._damaged(f"{name}/{file}", f"has {files[file].size:,} bytes of {size:,}")
+
+        chunks: list[Chunk] = []
+        for file in sorted(filter(layout.is_segment, files)):
+            if source.finished and closed and file not in closed:
+                self._damaged(f"{name}/{file}", "is not one of the files that this writer wrote")
+            else:
+                chunks += self._chunks_of(source, f"{name}/{file}")
         if journal and not source.finished:
             with self._salvaging():
                 chunks = self._with_journal(source, chunks, *journal)
         self.chunks += chunks
-        if (events := f"{name}/{schema.EVENTS_FILE}") in found:
-            with self._salvaging(), self._open_file(events) as file:
-                for batch in frames.read_all(file, self._shown(events), schema.EVENTS):
-                    nulls = any(column.null_count for column in batch.columns)
-                    if nulls or not all(map(shapes.is_object, batch["details"].to_pylist())):
-                        raise DamagedTraceError(self._shown(events), "holds an invalid event")
-                    source.events.extend(
-                        Event(**row | {"details": json.loads(row["details"])}) for row in batch.to_pylist()
-                    )
+
+        if layout.EVENTS_FILE in files:
+            source.events.extend(self._events_in(f"{name}/{layout.EVENTS_FILE}"))
 
     def _describe(self, name: str) -> tuple[Source, dict[str, int]]:
         """A source, and the sizes of the files that its writer has closed."""
-        described: dict[str, Any] = {}
-        dropped: dict[str, int] = {}
-        listed = self._filesystem.get_file_info(pyarrow.fs.FileSelector(f"{self._root}/{name}"))
+        described, dropped = _Description(), _Dropped()
         # A writer that is still starting, or was killed then, has described nothing and stored nothing.
-        if any(info.base_name == schema.WRITER_FILE or _holds_data(info.base_name) for info in listed):
+        if any(map(_shows_a_start, self._folder.list(name))):
             with self._salvaging():
-                described = self._json(f"{name}/{schema.WRITER_FILE}")
-                dropped = self._json(f"{name}/{schema.DROPPED_FILE}").get("rollouts", {})
-        # Earlier releases noted neither. Without a manifest there is no id to hold a writer to.
-        if "id" in self.manifest and described.get("trace", self.manifest["id"]) != self.manifest["id"]:
-            raise DamagedTraceError(self._shown(name), "belongs to another trace")
-        if described.get("name", name) != name:
-            raise DamagedTraceError(self._shown(name), f"was written as {described['name']}")
-        source = Source(name, Engine.from_json(described.get("engine", {})), described.get("finished", False), dropped)
-        return source, {f"{name}/{file}": size for file, size in described.get("files", {}).items()}
+                _, described = self._folder.json(f"{name}/{layout.WRITER_FILE}", _Description)
+                _, dropped = self._folder.json(f"{name}/{layout.DROPPED_FILE}", _Dropped)
 
-    def _frames(self, segment: str) -> Iterator[tuple[frames.Frame, pa.Schema]]:
-        with self._salvaging(), self._open_file(segment) as file:
-            yield from frames.batch_frames(file, self._shown(segment))
+        # Without a manifest there is no id to hold a writer to.
+        if "id" in self.manifest and described.trace not in (msgspec.UNSET, self.manifest["id"]):
+            raise self._folder.error(name, "belongs to another trace")
+        if described.name not in (msgspec.UNSET, name):
+            raise self._folder.error(name, f"was written as {described.name}")
+        return Source(name, described.engine, described.finished, dropped.rollouts), described.files
 
-    def _open_journal(self, name: str) -> tuple[str, pa.NativeFile] | None:
-        for file in (f"{name}/{known}" for known in JOURNAL_FILES):
-            with suppress(FileNotFoundError):
-                return file, self._filesystem.open_input_file(f"{self._root}/{file}")
-        return None
+    def _chunks_of(self, source: Source, file: str) -> Iterator[Chunk]:
+        with self._salvaging(), self._folder.open(file) as segment:
+            for frame in segment.batch_frames():
+                yield Chunk(source, file, frame.rows, frame.tokens, frame)
 
-    def _with_journal(self, source: Source, chunks: list[Chunk], file: str, journal: pa.NativeFile) -> list[Chunk]:
+    def _with_journal(self, source: Source, chunks: list[Chunk], file: str, journal: FrameReader) -> list[Chunk]:
+        """The chunks that were stored when the journal began, and then the journal, which holds all the others."""
         with journal:
-            recent, expected = read_journal(journal, self._shown(file))
+            recent, expected = read_journal(journal)
+
         counted, kept = 0, []
         for chunk in chunks:
             if counted < expected:
                 counted += chunk.rollouts
                 kept.append(chunk)
+        if counted < expected:
+            self._damaged(source.name, f"has {counted:,} rollouts of {expected:,}")
+
+        if len(recent):
+            kept.append(Chunk(source, file, len(recent), token_count(recent), batch=recent))
+        return kept
+
+    def _events_in(self, file: str) -> Iterator[Event]:
+        with self._salvaging(), self._folder.open(file) as events:
+            for batch in events.batches(EVENTS):
+                rows = batch.to_pylist()
+                if any(None in row.values() or not is_json_object(row["details"]) for row in rows):
+                    raise self._folder.error(file, "holds an invalid event")
+                yield from (Event(**row | {"details": json.loads(row["details"])}) for row in rows)
+
+    def _damaged(self, name: str, problem: str) -> None:
+        """Raises, unless the trace is being salvaged."""
         with self._salvaging():
-            if counted < expected:
-                raise DamagedTraceError(self._shown(source.name), f"has {counted:,} rollouts of {expected:,}")
-        return kept + ([Chunk(source, file, len(recent), token_count(recent), recent)] if len(recent) else [])
-
-    def _json(self, name: str) -> dict[str, Any]:
-        with self._open_file(name) as file:
-            content = manifest.decode(file.read(), self._shown(name))
-        if not shapes.fits(content, shapes.FILES[name.rpartition("/")[2]]):
-            raise DamagedTraceError(self._shown(name), "holds a value of the wrong type")
-        return content
-
-    def _open_file(self, name: str) -> pa.NativeFile:
-        try:
-            return self._filesystem.open_input_file(f"{self._root}/{name}")
-        except FileNotFoundError:
-            raise DamagedTraceError(self._shown(name), "is missing") from None
-
-    def _is_folder(self, name: str) -> bool:
-        return bool(self._filesystem.get_file_info(f"{self._root}/{name}").type == pyarrow.fs.FileType.Directory)
-
-    def _shown(self, name: str) -> str:
-        return f"{self.location.rstrip('/')}/{name}"
+            raise self._folder.error(name, problem)
 
     @contextmanager
     def _salvaging(self) -> Iterator[None]:
@@ -352,11 +330,81 @@ class Trace:
             self.damage.add(f"{error.file} {error.problem}")
 
 
-def _holds_data(name: str) -> bool:
-    return schema.is_segment(name) or name in (schema.EVENTS_FILE, *JOURNAL_FILES)
+class _Folder:
+    """A trace's files, on disk or in object storage, by their names within it."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        if "://" in location:
+            self._filesystem, self._root = FileSystem.from_uri(location.rstrip("/"))
+        else:
+            self._filesystem, self._root = LocalFileSystem(), str(Path(location).resolve())
+
+    def check_is_trace(self) -> None:
+        location, root = self._location, self.type_of()
+        if root == FileType.NotFound:
+            raise RolltapeError(f"there is no trace at {location}. Check the path.")
+        if root == FileType.File:
+            raise RolltapeError(
+                f"{location} is a file, and a trace is a directory. "
+                f"Convert a dump first: rolltape import {location} -o TRACE"
+            )
+
+        has_manifest = self.type_of(layout.MANIFEST_FILE) == FileType.File
+        if has_manifest or self.type_of(layout.writer_name(0)) != FileType.NotFound:
+            return
+        if self.type_of(layout.DRAFT_FOLDER) == FileType.Directory:
+            raise RolltapeError(
+                f"{location} is not a trace yet: an import into it is running, or was killed. "
+                "Wait for it, or run it again."
+            )
+        raise RolltapeError(
+            f"{location} is not a trace: it has no {layout.MANIFEST_FILE}. "
+            "Give the directory that record, replay or import wrote."
+        )
+
+    def type_of(self, name: str = "") -> FileType:
+        return self._filesystem.get_file_info(self._path(name)).type
+
+    def list(self, name: str = "") -> dict[str, FileInfo]:
+        return {info.base_name: info for info in self._filesystem.get_file_info(FileSelector(self._path(name)))}
+
+    def open(self, name: str) -> FrameReader:
+        try:
+            return FrameReader(self._filesystem.open_input_file(self._path(name)), self._shown(name))
+        except FileNotFoundError:
+            raise self.error(name, "is missing") from None
+
+    def open_journal(self, writer: str) -> tuple[str, FrameReader] | None:
+        for name in (f"{writer}/{file}" for file in layout.JOURNAL_FILES):
+            with suppress(DamagedTraceError):
+                return name, self.open(name)
+        return None
+
+    def json(self, name: str, shape: type[Shape]) -> tuple[dict[str, Any], Shape]:
+        """All that the file holds, and what this release knows of that."""
+        with self.open(name) as opened:
+            content = manifest.decode(opened.file.read(), opened.name)
+        try:
+            return content, msgspec.convert(content, shape)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise self.error(name, f"holds a value of the wrong type: {error}") from error
+
+    def error(self, name: str, problem: str) -> DamagedTraceError:
+        return DamagedTraceError(self._shown(name), problem)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def _shown(self, name: str) -> str:
+        return f"{self._location.rstrip('/')}/{name}"
+
+
+def _shows_a_start(file: str) -> bool:
+    return layout.is_segment(file) or file in (layout.WRITER_FILE, layout.EVENTS_FILE, *layout.JOURNAL_FILES)
 
 
 def _first_closed(trace: Path) -> Path | None:
     """The first part of a trace on disk that this user may not read."""
-    parts = chain([trace, trace / schema.MANIFEST_FILE], *map(trace.glob, ["writer-*", "writer-*/*"]))
+    parts = chain([trace, trace / layout.MANIFEST_FILE], *map(trace.glob, ["writer-*", "writer-*/*"]))
     return next((part for part in parts if not os.access(part, os.R_OK, effective_ids=True)), None)

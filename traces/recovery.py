@@ -10,10 +10,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.traces.format import frames, schema
-from rolltape.traces.format.journal import JOURNAL_FILES, has_unknown_columns
+from rolltape.traces.format import schema
+from rolltape.traces.format.frames import ArrowFile, FrameReader
+from rolltape.traces.format.journal import has_unknown_columns
 from rolltape.traces.reader import Chunk, Source, Trace
-from rolltape.traces.storage import manifest
+from rolltape.traces.storage import layout, manifest
 from rolltape.traces.storage.access import make_folder
 from rolltape.traces.writer import write_dropped
 
@@ -32,7 +33,7 @@ def seal(path: Path) -> None:
     for source in trace.sources:
         chunks = [chunk for chunk in trace.chunks if chunk.source is source]
         if not source.finished or any(_is_whole(trace.read(chunk)).false_count for chunk in chunks):
-            draft = path / schema.SEALING_FOLDER / source.name
+            draft = path / layout.SEALING_FOLDER / source.name
             make_folder(draft.parent)
             make_folder(draft)
             _rewrite(trace, source, chunks, path / source.name, draft)
@@ -46,18 +47,19 @@ def _is_whole(batch: pa.RecordBatch) -> pa.BooleanArray:
 
 def _rewrite(trace: Trace, source: Source, chunks: list[Chunk], old: Path, draft: Path) -> None:
     sizes: dict[str, int] = {}
-    names = map(schema.segment_name, count())
+    names = map(layout.segment_name, count())
     for _, together in groupby(chunks, lambda chunk: chunk.file):
         sizes |= _store(draft / next(names), _whole_rollouts(trace, together))
-    if (events := old / schema.EVENTS_FILE).exists():
-        with pa.OSFile(str(events)) as file:
-            sizes |= _store(draft / events.name, frames.read_all(file, str(events)))
-    if not (old / schema.DROPPED_FILE).exists():
+    if (events := old / layout.EVENTS_FILE).exists():
+        with _frames_of(events) as file:
+            sizes |= _store(draft / events.name, file.batches())
+    if not (old / layout.DROPPED_FILE).exists():
         write_dropped(draft, {})
+
     described = {"engine": asdict(source.engine), "trace": trace.manifest.get("id"), "name": source.name}
     with suppress(FileNotFoundError):  # the writer was killed as it started
-        described = manifest.read_json(old / schema.WRITER_FILE)
-    manifest.write_json(draft / schema.WRITER_FILE, described | {"finished": True, "files": sizes})
+        described = manifest.read_json(old / layout.WRITER_FILE)
+    manifest.write_json(draft / layout.WRITER_FILE, described | {"finished": True, "files": sizes})
 
 
 def _whole_rollouts(trace: Trace, chunks: Iterable[Chunk]) -> Iterator[pa.RecordBatch]:
@@ -65,21 +67,26 @@ def _whole_rollouts(trace: Trace, chunks: Iterable[Chunk]) -> Iterator[pa.Record
         yield trace.read_as_stored(chunk).filter(_is_whole(trace.read(chunk)))
 
 
+def _frames_of(path: Path) -> FrameReader:
+    return FrameReader(pa.OSFile(str(path)), str(path))
+
+
 def _store(path: Path, batches: Iterable[pa.RecordBatch]) -> dict[str, int]:
     """The file's size by its name; nothing if there were no rows."""
     file = None
     for batch in filter(len, batches):
-        file = file or frames.ArrowFile(path, batch.schema)
+        file = file or ArrowFile(path, batch.schema)
         file.append([batch])
     if file is None:
         return {}
+
     file.sync()
     file.close()
     return {path.name: file.size}
 
 
 def _move_into_place(path: Path) -> None:
-    drafts = path / schema.SEALING_FOLDER
+    drafts = path / layout.SEALING_FOLDER
     for ready in drafts.glob(f"*{_READY}"):
         if (draft := ready.with_suffix("")).exists():
             old, discarded = path / draft.name, draft.with_suffix(".old")
@@ -92,8 +99,10 @@ def _move_into_place(path: Path) -> None:
 
 
 def _is_rewritten(entry: Path) -> bool:
-    if entry.name in JOURNAL_FILES:
+    if entry.name == layout.JOURNAL_FILE:
         # Nothing says what type such a column has, so it can only be kept where it is.
-        return not has_unknown_columns(entry)
-    named = (schema.WRITER_FILE, schema.EVENTS_FILE, f".{schema.JOURNAL_FILE}")
-    return entry.name in named or entry.name.startswith(schema.DRAFT_PREFIX) or schema.is_segment(entry.name)
+        with _frames_of(entry) as journal:
+            return not has_unknown_columns(journal)
+
+    named = (layout.WRITER_FILE, layout.EVENTS_FILE, layout.FORMAT_1_JOURNAL_FILE, f".{layout.JOURNAL_FILE}")
+    return entry.name in named or entry.name.startswith(layout.DRAFT_PREFIX) or layout.is_segment(entry.name)

@@ -12,11 +12,19 @@ import pyarrow as pa
 from rolltape.traces.columns import Array, flat_values, lengths_of, list_column, lists_of, offsets_of, unknown_of
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.format.schema import ROLLOUTS, TOKEN_FIELDS, TOP_FIELDS
-from rolltape.traces.shapes import is_object
 
 _ARRAY_FIELDS = [column for column in ROLLOUTS if pa.types.is_list(column.type)]
-_PLAIN_NAMES = ["id", "request_id", "group", "time", "cache_salt", "cached_tokens", "unreplayable", "reward"]
-_PLAIN_NAMES += ["finish_reason"]
+_PLAIN_NAMES = [
+    "id",
+    "request_id",
+    "group",
+    "time",
+    "cache_salt",
+    "cached_tokens",
+    "unreplayable",
+    "reward",
+    "finish_reason",
+]
 
 
 @dataclass(eq=False)
@@ -56,6 +64,11 @@ class Rollout:
         edges = pairwise([*np.asarray(self.version_starts).tolist(), len(self.token_ids)])
         return dict(zip(np.asarray(self.versions).tolist(), edges, strict=True))
 
+    def set_version(self, version: int | None) -> None:
+        """Notes that one weight version sampled every token, if that is known."""
+        if version is not None:
+            self.version_starts, self.versions = np.array([[0], [version]], np.int32)
+
     def token_versions(self) -> Array | None:
         """The weight version of each generated token."""
         if self.versions is None or self.version_starts is None:
@@ -71,6 +84,7 @@ def to_batch(rollouts: Sequence[Rollout]) -> pa.RecordBatch:
     columns["sampling"] = [sampling_text(rollout.sampling) for rollout in rollouts]
     for column in _ARRAY_FIELDS:
         columns[column.name] = _array_column(rollouts, column)
+
     batch = pa.RecordBatch.from_pydict(columns, ROLLOUTS)
     if problem := inconsistency(batch):
         raise RolltapeError(f"cannot store these rollouts: {problem}.")
@@ -82,12 +96,14 @@ def _array_column(rollouts: Sequence[Rollout], column: pa.Field) -> pa.ListArray
     given = [getattr(rollout, column.name) for rollout in rollouts]
     if all(part is None for part in given):
         return pa.nulls(len(given), column.type)
+
     empty = np.empty(0, dtype)
     parts = [empty if part is None else np.asarray(part, dtype).ravel() for part in given]
     unknown = None
     if column.name == "logprobs" and any(rollout.unknown is not None for rollout in rollouts):
         masks = [np.zeros(len(r.logprobs), bool) if r.unknown is None else r.unknown for r in rollouts]
         unknown = np.concatenate(masks).astype(bool)
+
     values = pa.array(np.concatenate([empty, *parts]), mask=unknown)
     absent = np.array([part is None for part in given], bool)
     return list_column(values, np.array([len(part) for part in parts], np.int64), absent)
@@ -98,6 +114,7 @@ def from_batch(batch: pa.RecordBatch) -> Iterator[Rollout]:
     columns = {name: batch[name].to_pylist() for name in [*_PLAIN_NAMES, "sampling", "seed", "lora", "top_k"]}
     columns |= {column.name: lists_of(batch[column.name]) for column in _ARRAY_FIELDS}
     columns["unknown"] = unknown_of(batch["logprobs"])
+
     for row in zip(*columns.values(), strict=True):
         values = dict(zip(columns, row, strict=True))
         seed, top_k = values.pop("seed"), values.pop("top_k")
@@ -118,19 +135,28 @@ def sampling_of(text: str | None, seed: int | None) -> dict[str, Any]:
     return values if seed is None else values | {"seed": seed}
 
 
+def is_json_object(text: str | None) -> bool:
+    try:
+        return isinstance(json.loads(text or ""), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
 def inconsistency(batch: pa.RecordBatch) -> str | None:
     """Says which rule of the format a batch breaks, if any."""
     for name in ("id", "top_k", "prompt_token_ids", "token_ids", "logprobs"):
         if batch[name].null_count:
             return f"`{name}` is missing"
     for name in ("sampling", "lora"):
-        if not all(map(is_object, batch[name].unique().drop_null().to_pylist())):
+        if not all(map(is_json_object, batch[name].unique().drop_null().to_pylist())):
             return f"`{name}` is not a JSON object"
+
     tokens = lengths_of(batch["token_ids"]).astype(np.int64)
     expected = {column.name: tokens * batch["top_k"].to_numpy() for column in TOP_FIELDS}
     expected["versions"] = lengths_of(batch["version_starts"])
     for column in TOKEN_FIELDS:
         expected[column.name] = tokens * batch[column.name].is_valid().to_numpy(zero_copy_only=False)
+
     for name, lengths in expected.items():
         wrong = np.flatnonzero(lengths_of(batch[name]) != lengths)
         if len(wrong):
@@ -145,11 +171,11 @@ def _spans_rise_from_zero(column: pa.ListArray, tokens: Array) -> bool:
     return bool((rising & (starts <= np.repeat(tokens, spans))).all())
 
 
-# Trainers keep a whole episode as one masked sequence. The engine saw one request for each turn in it.
-
-
 def turns(generated: Array) -> list[slice]:
-    """Each run of generated tokens. All that comes before one is its prompt."""
+    """Trainers keep a whole episode as one masked sequence, where the engine saw one request for each turn.
+
+    A turn is a run of generated tokens. All that comes before it is its prompt.
+    """
     padded = np.zeros(len(generated) + 2, bool)
     padded[1:-1] = generated
     edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()

@@ -1,14 +1,12 @@
 """Appends one engine's rollouts and events to a trace. Any number of writers can share the trace."""
 
-import itertools
 import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 import numpy as np
@@ -17,12 +15,11 @@ import pyarrow as pa
 from rolltape.traces.columns import offsets_of
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.format import schema
-from rolltape.traces.format.frames import ArrowFile, FrameFile
+from rolltape.traces.format.frames import ArrowFile, Content, FrameFile
 from rolltape.traces.format.journal import Assembly, Steps
-from rolltape.traces.format.schema import JOURNAL_FILE
 from rolltape.traces.rollout import Rollout, to_batch
 from rolltape.traces.secrets import scrub
-from rolltape.traces.storage import manifest
+from rolltape.traces.storage import layout, manifest
 from rolltape.traces.storage.access import make_folder, private
 
 # Prompt and generated tokens in a batch: enough to compress well, few enough to fetch one rollout in milliseconds.
@@ -30,6 +27,11 @@ BATCH_TOKENS = 400_000
 BATCH_ROLLOUTS = 8192
 SEGMENT_BYTES = 64 * 2**20
 _DROPPED_BYTES = 2048
+
+# A journal is short-lived, so a very fast level of zstd serves: little more than a copy and a checksum.
+_JOURNAL_LEVEL = -500
+# Bounds the per-frame overhead of a slow engine, in memory and on disk.
+_MAX_JOURNAL_FRAMES = 1000
 
 
 class TraceWriter:
@@ -41,13 +43,15 @@ class TraceWriter:
         self._trace_id = described.get("id")
         self.engine = engine
         self.stored = 0
+
         self._segment_bytes = segment_bytes
-        self._segment_numbers = itertools.count()
+        self._segment_numbers = count()
         self._segment: ArrowFile | None = None
         self._events: ArrowFile | None = None
         self._closed_files: dict[str, int] = {}
         self._waiting: list[Rollout] = []
         self._waiting_tokens = 0
+
         self.write_dropped({})
         self.write_description()
         # Raising here would abandon the directory. `close` tries again.
@@ -74,12 +78,12 @@ class TraceWriter:
             self._close_segment()
             self.write_description()
         if self._segment is None:
-            self._segment = ArrowFile(self.path / schema.segment_name(next(self._segment_numbers)), schema.ROLLOUTS)
+            self._segment = ArrowFile(self.path / layout.segment_name(next(self._segment_numbers)), schema.ROLLOUTS)
         self.stored += self._segment.append(batches)
 
     def add_events(self, events: list[Event]) -> None:
         if events:
-            self._events = self._events or ArrowFile(self.path / schema.EVENTS_FILE, schema.EVENTS)
+            self._events = self._events or ArrowFile(self.path / layout.EVENTS_FILE, schema.EVENTS)
             rows = [asdict(event) | {"details": json.dumps(scrub(event.details))} for event in events]
             self._events.append([pa.RecordBatch.from_pylist(rows, schema.EVENTS)])
 
@@ -87,10 +91,18 @@ class TraceWriter:
         write_dropped(self.path, rollouts_by_reason)
 
     def write_description(self, finished: bool = False) -> None:
+        engine = scrub(asdict(self.engine))
         # A package's name, such as tiktoken, does not make its version a secret.
-        engine = scrub(asdict(self.engine)) | {"packages": {n: scrub(v) for n, v in self.engine.packages.items()}}
-        content = {"engine": engine, "finished": finished, "files": self._closed_files}
-        manifest.write_json(self.path / schema.WRITER_FILE, content | {"trace": self._trace_id, "name": self.path.name})
+        engine["packages"] = {name: scrub(version) for name, version in self.engine.packages.items()}
+
+        description = {
+            "engine": engine,
+            "finished": finished,
+            "files": self._closed_files,
+            "trace": self._trace_id,
+            "name": self.path.name,
+        }
+        manifest.write_json(self.path / layout.WRITER_FILE, description)
 
     def sync(self) -> None:
         if self._segment:
@@ -102,6 +114,7 @@ class TraceWriter:
         if self._events:
             self._close_file(self._events)
             self._events = None
+
         manifest.count_writer(self.path.parent, self.number)
         self.write_description(finished)
 
@@ -118,13 +131,13 @@ class TraceWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close(finished=error is None)
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        self.close(finished=kind is None)
 
 
 def write_dropped(folder: Path, rollouts_by_reason: dict[str, int]) -> None:
     """Counts what a writer could not store. The file is overwritten in place, which works on a full disk."""
-    descriptor = private(str(folder / schema.DROPPED_FILE), os.O_WRONLY | os.O_CREAT)
+    descriptor = private(str(folder / layout.DROPPED_FILE), os.O_WRONLY | os.O_CREAT)
     with os.fdopen(descriptor, "wb") as file:
         file.write(manifest.encode({"rollouts": scrub(rollouts_by_reason)}).ljust(_DROPPED_BYTES))
 
@@ -133,23 +146,17 @@ def _claim_directory(trace: Path, number: int) -> tuple[int, Path]:
     """mkdir is atomic, on network file systems too, so no two writers get one number."""
     while True:
         with suppress(FileExistsError):
-            path = trace / schema.writer_name(number)
+            path = trace / layout.writer_name(number)
             make_folder(path)
             return number, path
         number += 1
 
 
-# Writes a live engine's steps: to the journal at once, and to segments in bulk when rollouts have ended.
-
-
-# A journal is short-lived, so a very fast level of zstd serves: little more than a copy and a checksum.
-_JOURNAL_LEVEL = -500
-# Bounds the per-frame overhead of a slow engine, in memory and on disk.
-_MAX_JOURNAL_FRAMES = 1000
-
-
 class LiveWriter:
-    """A method that raises OSError has lost nothing, and can be called again."""
+    """Writes a live engine's steps: to the journal at once, and to segments in bulk when rollouts have ended.
+
+    A method that raises OSError has lost nothing, and can be called again.
+    """
 
     def __init__(self, trace: Path, engine: Engine, batch_tokens: int = BATCH_TOKENS) -> None:
         self.writer = TraceWriter(trace, engine)
@@ -161,7 +168,7 @@ class LiveWriter:
 
     def append(self, steps: Steps) -> None:
         journal = self._journal or self._begin_journal()
-        journal.write([(steps.encode(self.writer.stored), 0, 0)])
+        journal.write([Content(steps.encode(self.writer.stored))])
         self._held.append(steps)
         self._added += steps.size
 
@@ -176,6 +183,7 @@ class LiveWriter:
         # The next steps may still correct the latest ends.
         ended = assembly.ended - {end.key for end in self._held[-1].ends}
         self._store(assembly, sorted(ended))
+
         self._held = [assembly.steps(sorted(assembly.started - ended))]
         self._added = 0
         self._close_journal()
@@ -185,9 +193,10 @@ class LiveWriter:
         assembly = Assembly(self._held)
         self._store(assembly, sorted(assembly.started))
         self._held = [Steps([], [], [])]
+
         self.writer.close()
         self._close_journal()
-        (self.writer.path / JOURNAL_FILE).unlink(missing_ok=True)
+        (self.writer.path / layout.JOURNAL_FILE).unlink(missing_ok=True)
 
     def _store(self, assembly: Assembly, keys: list[int]) -> None:
         if keys:
@@ -200,10 +209,10 @@ class LiveWriter:
     def _begin_journal(self) -> FrameFile:
         """Replaces the last journal in one step, once the segments are sure to hold what it held."""
         self.writer.sync()
-        journal = FrameFile(self.writer.path / f".{JOURNAL_FILE}", _JOURNAL_LEVEL)
+        journal = FrameFile(self.writer.path / f".{layout.JOURNAL_FILE}", _JOURNAL_LEVEL)
         try:
-            journal.write([(self._held[0].encode(self.writer.stored), 0, 0)])
-            journal.path.replace(self.writer.path / JOURNAL_FILE)
+            journal.write([Content(self._held[0].encode(self.writer.stored))])
+            journal.path.replace(self.writer.path / layout.JOURNAL_FILE)
         except OSError:
             journal.close()
             raise

@@ -114,7 +114,7 @@ def mutate_trace(chance, trace):
     elif file.suffix == ".json":
         file.write_bytes(manifest.encode(with_odd_value(chance, manifest.decode(data, ""))))
     else:
-        found = list(frames._scan(pa.BufferReader(data), ""))
+        found = list(frames.FrameReader(pa.BufferReader(data), "").frames())
         target, rewritten = chance.choice(found), b""
         for frame in found:
             message = zstandard.decompress(data[frame.offset :][: frame.size])

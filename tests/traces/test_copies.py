@@ -16,11 +16,11 @@ from rolltape.traces.format.journal import Steps
 from rolltape.traces.reader import Trace
 from rolltape.traces.recovery import seal
 from rolltape.traces.rollout import to_batch
-from rolltape.traces.storage import manifest
+from rolltape.traces.storage import layout, manifest
 from rolltape.traces.writer import TraceWriter
 from tests.support import make_rollout, write_trace
 
-SEGMENT = schema.segment_name(0)
+SEGMENT = layout.segment_name(0)
 
 
 def ids(trace):
@@ -49,7 +49,7 @@ def test_a_lost_last_writer_is_damage_that_a_new_writer_does_not_hide(trace):
     [
         ("other/writer-0000", "writer-0003", "belongs to another trace"),
         ("trace/writer-0001", "writer-0003", "was written as writer-0001"),
-        (f"other/writer-0000/{SEGMENT}", f"writer-0000/{schema.segment_name(1)}", "is not one of the files"),
+        (f"other/writer-0000/{SEGMENT}", f"writer-0000/{layout.segment_name(1)}", "is not one of the files"),
     ],
 )
 def test_a_part_from_elsewhere_is_damage_and_salvage_leaves_it_out(trace, source, target, problem):
@@ -96,9 +96,9 @@ def from_a_later_release(tmp_path):
     batch = to_batch([make_rollout(0), make_rollout(1, finish_reason="partial")]).append_column("new", pa.array([5, 6]))
     ArrowFile(folder / SEGMENT, batch.schema).append([batch])
     events = pa.record_batch([[1.0], ["label"], pa.array([0], pa.int32()), ["{}"], [7]], [*schema.EVENTS.names, "new"])
-    ArrowFile(folder / schema.EVENTS_FILE, events.schema).append([events])
+    ArrowFile(folder / layout.EVENTS_FILE, events.schema).append([events])
     steps = Steps([], [], [], np.zeros((0, 3), np.int32), {"new": np.zeros(0, np.int32)})
-    FrameFile(folder / schema.JOURNAL_FILE).write([(steps.encode(2), 0, 0)])
+    FrameFile(folder / layout.JOURNAL_FILE).write([(steps.encode(2), 0, 0)])
     manifest.write_json(folder / "writer.json", manifest.read_json(folder / "writer.json") | {"new": 8})
     (folder / "routing.bin").write_bytes(b"experts")
     return folder
@@ -109,10 +109,10 @@ def assert_sealed_and_kept(folder):
         return pa.ipc.open_stream(pa.input_stream(folder / name)).read_all()["new"].to_pylist()
 
     assert (ids(Trace(folder.parent)), Trace(folder.parent).finished) == (["r0"], True)
-    assert (stored(SEGMENT), stored(schema.EVENTS_FILE)) == ([5], [7])
+    assert (stored(SEGMENT), stored(layout.EVENTS_FILE)) == ([5], [7])
     assert manifest.read_json(folder / "writer.json")["new"] == 8
     assert (folder / "routing.bin").read_bytes() == b"experts"
-    assert (folder / schema.JOURNAL_FILE).exists()
+    assert (folder / layout.JOURNAL_FILE).exists()
     assert sorted(entry.name for entry in folder.parent.iterdir()) == ["manifest.json", "writer-0000"]
 
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.format import schema
 from rolltape.traces.format.frames import ArrowFile, FrameFile
-from rolltape.traces.format.journal import Steps
+from rolltape.traces.format.journal import Start, Steps
 from rolltape.traces.identity import weights_digest
 from rolltape.traces.info import summarize
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch, to_batch
+from rolltape.traces.storage import layout
 from rolltape.traces.storage.manifest import create_trace
 from rolltape.traces.storage.output import new_trace
 from rolltape.traces.writer import TraceWriter
@@ -64,7 +64,7 @@ def trace(tmp_path):
 
 
 def segment(trace, number=1):
-    return trace / schema.writer_name(0) / schema.segment_name(number)
+    return trace / layout.writer_name(0) / layout.segment_name(number)
 
 
 def test_the_stored_trace_of_format_1_opens_whole():
@@ -98,7 +98,7 @@ def test_the_stored_journal_of_each_format_opens_whole(version):
     assert (rollouts[2].sampling, rollouts[2].preempted_at.tolist()) == ({"temperature": 0.7, "seed": 5}, [2])
 
 
-START = (0, "r", *[None] * 10, 0)
+START = Start(0, "r")
 TOKENS = {"token_ids": np.ones(2, np.int32), "logprobs": np.ones(2, np.float32)}
 
 
@@ -110,14 +110,14 @@ TOKENS = {"token_ids": np.ones(2, np.int32), "logprobs": np.ones(2, np.float32)}
         Steps([START], [b""], [], np.array([[0, 0, 2]], np.int32), TOKENS).encode(0)[:-4],
         Steps([START], [b""], [], np.array([[0, 0, 3]], np.int32), TOKENS).encode(0),
         Steps([START], [b""], [], np.array([[0, 0, 3], [0, 0, -1]], np.int32), TOKENS).encode(0),
-        Steps([START[:-1]], [b""], []).encode(0),
-        Steps([("key", *START[1:])], [b""], []).encode(0),
-        Steps([(key, *START[1:]) for key in range(3000)], [bytes(2**20)] * 3000, []).encode(0),
+        Steps([START], [b""], []).encode(0).replace(b",0]]", b"]]"),
+        Steps([Start("key", "r")], [b""], []).encode(0),
+        Steps([Start(key, "r") for key in range(3000)], [bytes(2**20)] * 3000, []).encode(0),
     ],
     ids=itertools.count(),
 )
 def test_a_journal_that_no_writer_could_have_made_is_damaged(tmp_path, frame):
-    FrameFile(TraceWriter(tmp_path, Engine()).path / schema.JOURNAL_FILE).write([(frame, 0, 0)])
+    FrameFile(TraceWriter(tmp_path, Engine()).path / layout.JOURNAL_FILE).write([(frame, 0, 0)])
     with pytest.raises(DamagedTraceError, match=r"journal\.zst holds"):
         Trace(tmp_path)
 
@@ -129,16 +129,16 @@ def test_stock_pyarrow_reads_a_segment(trace):
 def test_unknown_fields_are_ignored(tmp_path):
     writer = TraceWriter(tmp_path, Engine())
     batch = to_batch([make_rollout(0)]).append_column("from_the_future", pa.array([1]))
-    ArrowFile(writer.path / schema.segment_name(0), batch.schema).append([batch])
+    ArrowFile(writer.path / layout.segment_name(0), batch.schema).append([batch])
     assert_same_rollouts(Trace(tmp_path).rollouts(), [make_rollout(0)])
 
 
 def test_a_journal_keeps_any_reward_and_may_hold_unknown_columns(tmp_path):
     rewards = [None, 0.1, np.inf, np.nan]
-    starts = [(key, *START[1:-2], reward, 0) for key, reward in enumerate(rewards)]
+    starts = [Start(key, "r", reward=reward) for key, reward in enumerate(rewards)]
     tokens = {"from_the_future": np.zeros((2, 3), np.float32)} | TOKENS
     frame = Steps(starts, [b""] * 4, [], np.array([[0, 0, 2]], np.int32), tokens).encode(0)
-    FrameFile(TraceWriter(tmp_path, Engine()).path / schema.JOURNAL_FILE).write([(frame, 0, 0)])
+    FrameFile(TraceWriter(tmp_path, Engine()).path / layout.JOURNAL_FILE).write([(frame, 0, 0)])
     rollouts = list(Trace(tmp_path).rollouts())
     assert repr([rollout.reward for rollout in rollouts]) == repr(rewards)
     assert (rollouts[0].token_ids.tolist(), rollouts[0].logprobs.tolist()) == ([1, 1], [1, 1])
@@ -180,7 +180,7 @@ def test_a_torn_tail_is_only_unfinished_while_the_writer_has_not_finished(tmp_pa
 
 
 def newer_format(trace):
-    manifest = trace / schema.MANIFEST_FILE
+    manifest = trace / layout.MANIFEST_FILE
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
 
 
@@ -194,11 +194,11 @@ def emptied(trace):
     [
         (shutil.rmtree, "there is no trace"),
         (emptied, "is not a trace"),
-        (lambda trace: shutil.rmtree(trace / schema.writer_name(0)), "writer-0000 is missing"),
+        (lambda trace: shutil.rmtree(trace / layout.writer_name(0)), "writer-0000 is missing"),
         (lambda trace: (emptied(trace), create_trace(trace)), "is empty"),
         (lambda trace: segment(trace).unlink(), "rollouts-000001.arrows.zst is missing"),
-        (lambda trace: (trace / schema.MANIFEST_FILE).unlink(), "manifest.json is missing"),
-        (lambda trace: (trace / schema.writer_name(0)).rename(trace / schema.writer_name(1)), "writer-0000 is missing"),
+        (lambda trace: (trace / layout.MANIFEST_FILE).unlink(), "manifest.json is missing"),
+        (lambda trace: (trace / layout.writer_name(0)).rename(trace / layout.writer_name(1)), "writer-0000 is missing"),
         (newer_format, "Upgrade rolltape"),
     ],
 )

@@ -9,9 +9,10 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 import zstandard
@@ -27,13 +28,24 @@ _ZSTD_HEADER_BYTES = 18
 MAX_FRAME_BYTES = 2**31
 
 
+class Content(NamedTuple):
+    """Of a frame that is to be written."""
+
+    data: bytes
+    rows: int = 0
+    tokens: int = 0
+
+
 @dataclass(frozen=True)
 class Frame:
+    """One that is stored."""
+
     offset: int  # of the zstd frame, past its header
     size: int
     rows: int
     tokens: int
     unpacked: int  # bytes, as zstd's own header says: unchecked until the frame is read
+    schema: pa.Schema | None = field(default=None, compare=False)  # of the batch that it holds
 
 
 def _header(size: int, rows: int, tokens: int) -> bytes:
@@ -48,18 +60,19 @@ class FrameFile:
         self._compressor = zstandard.ZstdCompressor(level=level, write_checksum=True)
         self._file = open(path, "wb", buffering=0, opener=private)  # noqa: SIM115
 
-    def write(self, frames: Iterable[tuple[bytes, int, int]]) -> int:
-        """Takes each frame's content, rows and tokens. Returns all rows, or raises and leaves the file as it was."""
+    def write(self, frames: Iterable[Content]) -> int:
+        """Returns their rows, or raises and leaves the file as it was."""
         size, all_rows = self.size, 0
         try:
-            for content, rows, tokens in frames:
-                packed = self._compressor.compress(content)
-                size = self._write_at(packed, self._write_at(_header(len(packed), rows, tokens), size))
+            for data, rows, tokens in frames:
+                packed = self._compressor.compress(data)
+                size = self._write_at(_header(len(packed), rows, tokens), size)
+                size = self._write_at(packed, size)
                 all_rows += rows
-                del content, packed  # so that the next frame reuses their memory
         except Exception:
             self._file.truncate(self.size)
             raise
+
         self.size = size
         return all_rows
 
@@ -82,50 +95,81 @@ class ArrowFile(FrameFile):
         self._schema = schema
 
     def append(self, batches: Iterable[pa.RecordBatch]) -> int:
-        head = [] if self.size else [(self._schema.serialize(), 0, 0)]
-        return self.write(chain(head, map(_frame_of, batches)))
+        head = [] if self.size else [Content(self._schema.serialize())]
+        return self.write(chain(head, map(_content_of, batches)))
 
 
-def _frame_of(batch: pa.RecordBatch) -> tuple[bytes, int, int]:
-    # Arrow's own pool gives its pages back between calls, and faulting them in again costs more than the copy.
-    content = batch.serialize(pa.system_memory_pool())
-    return content, len(batch), token_count(batch) if "token_ids" in batch.schema.names else len(batch)
+def _content_of(batch: pa.RecordBatch) -> Content:
+    tokens = token_count(batch) if "token_ids" in batch.schema.names else len(batch)
+    return Content(batch.serialize(), len(batch), tokens)
 
 
-def contents(file: pa.NativeFile, name: str) -> Iterator[bytes]:
-    for frame in _scan(file, name):
-        yield _decompress(file, name, frame).to_pybytes()
+@dataclass(frozen=True)
+class FrameReader:
+    """As a context manager, it closes the file."""
 
+    file: pa.NativeFile
+    name: str  # for messages
 
-def batch_frames(file: pa.NativeFile, name: str) -> Iterator[tuple[Frame, pa.Schema]]:
-    """Finds the frames that hold batches, each with the file's schema, without decompressing them."""
-    stored = None
-    for frame in _scan(file, name):
-        if stored is None:
-            stored = _read_schema(file, name, frame)
-        else:
-            yield frame, stored
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *exception: object) -> None:
+        self.file.close()
 
-def read_all(file: pa.NativeFile, name: str, known: pa.Schema | None = None) -> Iterator[pa.RecordBatch]:
-    """Without a `known` schema, as they are stored."""
-    for frame, stored in batch_frames(file, name):
-        yield read_batch(file, name, frame, stored, known or stored)
+    def frames(self) -> Iterator[Frame]:
+        """Yields the whole ones, and stops at a torn tail."""
+        offset, end = 0, self.file.size()
+        while offset + _HEADER_BYTES <= end:
+            header = self.file.read_at(_HEADER_BYTES + _ZSTD_HEADER_BYTES, offset)
+            size, rows, tokens = _COUNTS.unpack_from(header, len(_MARKER))
+            if not header.startswith(_header(size, rows, tokens)):
+                raise DamagedTraceError(self.name, f"fails its checksum at byte {offset}")
 
+            offset += _HEADER_BYTES
+            if offset + size > end:
+                return
+            yield Frame(offset, size, rows, tokens, _unpacked_size(header[_HEADER_BYTES:]))
+            offset += size
 
-def _scan(file: pa.NativeFile, name: str) -> Iterator[Frame]:
-    """Yields the whole frames of a file, and stops at a torn tail."""
-    offset, end = 0, file.size()
-    while offset + _HEADER_BYTES <= end:
-        header = file.read_at(_HEADER_BYTES + _ZSTD_HEADER_BYTES, offset)
-        size, rows, tokens = _COUNTS.unpack_from(header, len(_MARKER))
-        if not header.startswith(_header(size, rows, tokens)):
-            raise DamagedTraceError(name, f"fails its checksum at byte {offset}")
-        offset += _HEADER_BYTES
-        if offset + size > end:
-            return
-        yield Frame(offset, size, rows, tokens, _unpacked_size(header[_HEADER_BYTES:]))
-        offset += size
+    def contents(self) -> Iterator[bytes]:
+        return (self._decompress(frame).to_pybytes() for frame in self.frames())
+
+    def batch_frames(self) -> Iterator[Frame]:
+        """Those of an Arrow file that hold batches, without decompressing them."""
+        frames = self.frames()
+        if first := next(frames, None):
+            try:
+                schema = pa.ipc.read_schema(self._decompress(first))
+            except (pa.ArrowException, OSError) as error:
+                raise DamagedTraceError(self.name, "does not start with an Arrow schema") from error
+            yield from (replace(frame, schema=schema) for frame in frames)
+
+    def batches(self, known: pa.Schema | None = None) -> Iterator[pa.RecordBatch]:
+        return (self.batch(frame, known) for frame in self.batch_frames())
+
+    def batch(self, frame: Frame, known: pa.Schema | None = None) -> pa.RecordBatch:
+        """As it is stored, or in a `known` schema: then other fields are ignored, and absent ones are null."""
+        message = self._decompress(frame)
+        try:
+            batch = pa.ipc.read_record_batch(message, frame.schema)
+            batch.validate(full=True)
+            if known is None or known == frame.schema:
+                return batch
+
+            stored = batch.schema.names
+            columns = [batch[f.name] if f.name in stored else pa.nulls(len(batch), f.type) for f in known]
+            return pa.RecordBatch.from_arrays(columns, schema=known)
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DamagedTraceError(self.name, f"holds invalid Arrow data at byte {frame.offset}") from error
+
+    def _decompress(self, frame: Frame) -> pa.Buffer:
+        data = self.file.read_at(frame.size, frame.offset)
+        # Arrow's zstd gives a buffer that a batch can use without a copy.
+        with suppress(OSError):
+            if frame.unpacked:
+                return pa.decompress(data, frame.unpacked, "zstd")
+        raise DamagedTraceError(self.name, f"fails its checksum at byte {frame.offset}")
 
 
 def _unpacked_size(start: bytes) -> int:
@@ -135,33 +179,3 @@ def _unpacked_size(start: bytes) -> int:
     except zstandard.ZstdError:
         return 0
     return declared.content_size if declared.has_checksum and declared.content_size <= MAX_FRAME_BYTES else 0
-
-
-def _read_schema(file: pa.NativeFile, name: str, frame: Frame) -> pa.Schema:
-    try:
-        return pa.ipc.read_schema(_decompress(file, name, frame))
-    except (pa.ArrowException, OSError) as error:
-        raise DamagedTraceError(name, "does not start with an Arrow schema") from error
-
-
-def read_batch(file: pa.NativeFile, name: str, frame: Frame, stored: pa.Schema, known: pa.Schema) -> pa.RecordBatch:
-    """Reads one frame as a batch of the `known` schema: other fields are ignored, and absent ones are null."""
-    message = _decompress(file, name, frame)
-    try:
-        batch = pa.ipc.read_record_batch(message, stored)
-        batch.validate(full=True)
-        if stored == known:
-            return batch
-        columns = [batch[f.name] if f.name in stored.names else pa.nulls(len(batch), f.type) for f in known]
-        return pa.RecordBatch.from_arrays(columns, schema=known)
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DamagedTraceError(name, f"holds invalid Arrow data at byte {frame.offset}") from error
-
-
-def _decompress(file: pa.NativeFile, name: str, frame: Frame) -> pa.Buffer:
-    data = file.read_at(frame.size, frame.offset)
-    # Arrow's zstd is a little quicker, and takes its memory from a pool.
-    with suppress(OSError):
-        if frame.unpacked:
-            return pa.decompress(data, frame.unpacked, "zstd")
-    raise DamagedTraceError(name, f"fails its checksum at byte {frame.offset}")

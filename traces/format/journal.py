@@ -10,33 +10,51 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from rolltape.traces.columns import Array, flat_values, list_column, lists_of, offsets_of
 from rolltape.traces.errors import DamagedTraceError
-from rolltape.traces.format import frames
-from rolltape.traces.format.schema import (
-    END_FIELDS,
-    JOURNAL_FILE,
-    PARTIAL,
-    ROLLOUTS,
-    START_FIELDS,
-    TOKEN_FIELDS,
-    TOP_FIELDS,
+from rolltape.traces.format.frames import MAX_FRAME_BYTES, FrameReader
+from rolltape.traces.format.schema import END_FIELDS, PARTIAL, ROLLOUTS, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
+from rolltape.traces.storage.layout import FORMAT_1_JOURNAL_FILE
+
+STARTS = pa.struct([("key", pa.int32()), *START_FIELDS[:-1]])
+_ENDS = pa.struct([("key", pa.int32()), ("length", pa.int32()), *END_FIELDS])
+_FORMAT_1 = pa.schema(
+    [
+        ("stored", pa.int64()),
+        ("starts", pa.list_(pa.struct([*STARTS, START_FIELDS[-1]]))),
+        ("ends", pa.list_(_ENDS)),
+        ("keys", pa.list_(pa.int32())),
+        ("versions", pa.list_(pa.int32())),
+        *TOKEN_FIELDS,
+        *TOP_FIELDS,
+    ]
 )
 
-# A key numbers a writer's rollouts. A start's prompt is kept apart from it.
-STARTS = pa.struct([("key", pa.int32()), *START_FIELDS[:-1]])
-ENDS = pa.struct([("key", pa.int32()), ("length", pa.int32()), *END_FIELDS])
-DTYPES = {
-    column.name: np.dtype("<f4" if column.type.value_type == pa.float32() else "<i4")
+_INT32 = np.dtype("<i4")
+_DTYPES = {
+    column.name: np.dtype("<f4") if column.type.value_type == pa.float32() else _INT32
     for column in [*TOKEN_FIELDS, *TOP_FIELDS]
 }
-_REWARD = STARTS.get_field_index("reward")
+_TOP_PADDING = {"top_ids": -1, "top_logprobs": -np.inf}
+# The columns of a table of runs: a journal's three, then the two by which an Assembly finds the run's tokens.
+_KEY, _VERSION, _SIZE, _PART, _FIRST = range(5)
+
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    msgspec.ValidationError,
+    pa.ArrowException,
+)
 
 
 class Start(NamedTuple):
@@ -69,6 +87,24 @@ class End(NamedTuple):
         return cls(key, 2**31 - 1, PARTIAL, preempted_at)
 
 
+class _Header(msgspec.Struct):
+    """A frame's line of JSON, which says what arrays follow it."""
+
+    stored: int
+    starts: list[Any]  # Arrow checks their values
+    ends: list[End]
+    prompts: list[int | None]  # each one's length; None where it is the one before
+    runs: int
+    tokens: dict[str, Sequence[int]]  # each column's shape
+
+
+def _split(frame: bytes) -> tuple[_Header, int]:
+    """The header, and where the arrays begin."""
+    offset = frame.index(b"\n") + 1
+    # Python's own parser takes a reward of NaN or infinity.
+    return msgspec.convert(json.loads(frame[:offset]), _Header), offset
+
+
 @dataclass(frozen=True)
 class Steps:
     starts: list[Any]
@@ -86,49 +122,48 @@ class Steps:
 
     def encode(self, stored: int) -> bytes:
         """`stored` counts the rollouts that were in segments when this journal began."""
-        # Only a recorder writes journals, and every vLLM brings msgspec. A reader's environment may lack it.
-        import msgspec
-
-        starts = self.starts[:]
-        for row, start in enumerate(starts):
-            if (reward := start[_REWARD]) is not None:
-                # msgspec would turn NaN and infinity into null.
-                starts[row] = (*start[:_REWARD], msgspec.Raw(json.dumps(reward)), *start[_REWARD + 1 :])
         prompts = [None if prompt == last else prompt for last, prompt in pairwise([None, *self.prompts])]
-        header = {
-            "stored": stored,
-            "starts": starts,
-            "ends": self.ends,
-            "prompts": [None if prompt is None else len(prompt) // 4 for prompt in prompts],
-            "runs": len(self.runs),
-            "tokens": {name: array.shape for name, array in self.tokens.items()},
-        }
+        header = _Header(
+            stored,
+            starts=[_with_exact_reward(Start(*start)) for start in self.starts],
+            ends=self.ends,
+            prompts=[None if prompt is None else len(prompt) // 4 for prompt in prompts],
+            runs=len(self.runs),
+            tokens={name: array.shape for name, array in self.tokens.items()},
+        )
         arrays = (array.data for array in [self.runs, *self.tokens.values()])
         return b"".join([msgspec.json.encode(header), b"\n", *filter(None, prompts), *arrays])
 
     @classmethod
     def decode(cls, frame: bytes) -> tuple[Self, int]:
         """The steps and `stored`."""
-        offset = frame.index(b"\n") + 1
-        header = json.loads(frame[:offset])
+        header, offset = _split(frame)
 
-        def read(dtype: np.dtype[Any], *shape: int) -> Array:
+        def read(*shape: int, dtype: np.dtype[Any] = _INT32) -> Array:
             nonlocal offset
             array = np.frombuffer(frame, dtype, math.prod(shape), offset).reshape(shape)
             offset += array.nbytes
             return array
 
         prompts: list[bytes] = []
-        for length in header["prompts"]:
-            prompts.append(prompts[-1] if length is None else read(DTYPES["token_ids"], length).tobytes())
-        runs = read(DTYPES["token_ids"], header["runs"], 3)
+        for length in header.prompts:
+            prompts.append(prompts[-1] if length is None else read(length).tobytes())
+        runs = read(header.runs, 3)
         # A column of a later release has four bytes a value too.
-        arrays = {name: read(DTYPES.get(name, runs.dtype), *shape) for name, shape in header["tokens"].items()}
-        tokens = {name: array for name, array in arrays.items() if name in DTYPES}
-        if (runs[:, 2] < 0).any() or any(len(array) != runs[:, 2].sum() for array in tokens.values()):
+        arrays = {name: read(*shape, dtype=_DTYPES.get(name, _INT32)) for name, shape in header.tokens.items()}
+        tokens = {name: array for name, array in arrays.items() if name in _DTYPES}
+
+        sizes = runs[:, _SIZE]
+        if (sizes < 0).any() or any(len(array) != sizes.sum() for array in tokens.values()):
             raise ValueError("the runs do not add up to the tokens")
-        ends = [End(*end) for end in header["ends"]]
-        return cls(list(map(tuple, header["starts"])), prompts, ends, runs, tokens), int(header["stored"])
+        return cls(list(map(Start._make, header.starts)), prompts, header.ends, runs, tokens), header.stored
+
+
+def _with_exact_reward(start: Start) -> Start:
+    """msgspec would turn NaN and infinity into null."""
+    if start.reward is None:
+        return start
+    return start._replace(reward=msgspec.Raw(json.dumps(start.reward)))  # type: ignore[arg-type]
 
 
 def runs_of(keys: Array, versions: Array | int) -> Array:
@@ -137,31 +172,78 @@ def runs_of(keys: Array, versions: Array | int) -> Array:
     np.not_equal(keys[1:], keys[:-1], out=begins[1:-1])
     if not isinstance(versions, int):
         begins[1:-1] |= versions[1:] != versions[:-1]
+
     edges = begins.nonzero()[0]
     firsts = edges[:-1]
     runs = np.empty((len(firsts), 3), np.int32)
-    runs[:, 0], runs[:, 2] = keys[firsts], edges[1:] - firsts
-    runs[:, 1] = versions if isinstance(versions, int) else versions[firsts]
+    runs[:, _KEY] = keys[firsts]
+    runs[:, _VERSION] = versions if isinstance(versions, int) else versions[firsts]
+    runs[:, _SIZE] = edges[1:] - firsts
     return runs
 
 
-# Sorts a journal's steps into rollouts, for the live writer and for the reader of an unfinished trace.
+def read_journal(journal: FrameReader) -> tuple[pa.RecordBatch, int]:
+    """Its rollouts, and how many were in segments when it began."""
+    try:
+        if journal.name.endswith(FORMAT_1_JOURNAL_FILE):
+            decoded = list(map(_decode_format_1, journal.batches(_FORMAT_1)))
+        else:
+            decoded = list(map(Steps.decode, journal.contents()))
+        if not decoded:
+            raise DamagedTraceError(journal.name, "is cut short")
+
+        parts, stored = zip(*decoded, strict=True)
+        assembly = Assembly(parts)
+        keys = sorted(assembly.started)
+        # A shared prompt is stored once, so a small file can ask for any amount of memory.
+        if 4 * assembly.sizes(keys).sum() > MAX_FRAME_BYTES:
+            raise DamagedTraceError(journal.name, "holds more than 2 GiB of tokens")
+        return assembly.batch(keys), stored[0]
+    except _MALFORMED as error:
+        raise DamagedTraceError(journal.name, "holds invalid steps") from error
 
 
-_NO_END = End.partial(-1)
-_TOP_PADDING = {"top_ids": -1, "top_logprobs": -np.inf}
-# The columns of a table of runs: a journal's three, then where the run's tokens are.
-_KEY, _VERSION, _SIZE, _PART, _FIRST = range(5)
+def has_unknown_columns(journal: FrameReader) -> bool:
+    """Whether a later release wrote this journal, with more for each token than `read_journal` returns."""
+    with suppress(DamagedTraceError, *_MALFORMED):
+        headers = (header for header, _ in map(_split, journal.contents()))
+        return any(header.tokens.keys() - _DTYPES.keys() for header in headers)
+    return False
+
+
+def _decode_format_1(batch: pa.RecordBatch) -> tuple[Steps, int]:
+    keys = flat_values(batch["keys"])
+    tokens = {name: flat_values(batch[name]) for name in _DTYPES if len(keys) and not batch[name].null_count}
+    for name in tokens.keys() & _TOP_PADDING.keys():
+        tokens[name] = tokens[name].reshape(len(keys), -1)
+
+    *columns, prompts = batch["starts"].flatten().flatten()
+    steps = Steps(
+        list(map(Start, *(column.to_pylist() for column in columns))),
+        [prompt.tobytes() for prompt in lists_of(prompts)],
+        [End(**end) for end in batch["ends"].flatten().to_pylist()],
+        runs_of(keys, flat_values(batch["versions"])),
+        tokens,
+    )
+    return steps, batch["stored"][0].as_py()
 
 
 class Assembly:
-    """Its methods take rollouts' keys, in ascending order."""
+    """Sorts steps into rollouts, for the live writer and for the reader of an unfinished trace.
+
+    Its methods take rollouts' keys, in ascending order.
+    """
 
     def __init__(self, parts: Sequence[Steps]) -> None:
-        self._starts = {start[0]: start for part in parts for start in part.starts}
-        self._prompts = {s[0]: prompt for part in parts for s, prompt in zip(part.starts, part.prompts, strict=True)}
+        self._starts: dict[int, Start] = {}
+        self._prompts: dict[int, bytes] = {}
+        for part in parts:
+            for start, prompt in zip(part.starts, part.prompts, strict=True):
+                self._starts[start[0]] = start
+                self._prompts[start[0]] = prompt
         # A later end corrects an earlier one.
         self._ends = {end.key: end for part in parts for end in part.ends}
+
         sampled = [part for part in parts if len(part.runs)]
         self._tokens = _equally_wide([part.tokens for part in sampled])
         self._runs = _runs_by_key(sampled)
@@ -183,29 +265,37 @@ class Assembly:
     def steps(self, keys: list[int]) -> Steps:
         """These rollouts alone, to begin the next journal with."""
         runs, _ = self._runs_of(keys)
-        starts, prompts = [self._starts[key] for key in keys], [self._prompts[key] for key in keys]
-        ends = [self._ends[key] for key in keys if key in self._ends]
-        return Steps(starts, prompts, ends, runs[:, :_PART].astype(np.int32), self._gather(runs))
+        return Steps(
+            [self._starts[key] for key in keys],
+            [self._prompts[key] for key in keys],
+            [self._ends[key] for key in keys if key in self._ends],
+            runs[:, :_PART].astype(np.int32),
+            self._gather(runs),
+        )
 
     def batch(self, keys: list[int]) -> pa.RecordBatch:
         """A rollout that has no end is partial."""
-        ends = [self._ends.get(key, _NO_END) for key in keys]
+        ends = [self._ends.get(key) or End.partial(key) for key in keys]
         runs, owners = self._runs_of(keys)
+
+        # Each run's position in its rollout, and then only the tokens that were delivered.
         before = offsets_of(runs[:, _SIZE])[:-1]
         positions = before - before[np.searchsorted(owners, owners)]
         limits = np.array([end.length for end in ends], np.int64)
         runs[:, _SIZE] = np.minimum(runs[:, _SIZE], limits[owners] - positions)
         delivered = runs[:, _SIZE] > 0
         runs, owners, positions = runs[delivered], owners[delivered], positions[delivered]
+
         lengths = np.bincount(owners, runs[:, _SIZE], len(keys)).astype(np.int64)
         tokens = self._gather(runs)
-
         prompts = [self._prompts[key] for key in keys]
-        columns = _columns([self._starts[key] for key in keys], STARTS) | _columns(ends, ENDS)
+
+        columns = _columns([self._starts[key] for key in keys], STARTS) | _columns(ends, _ENDS)
         columns["prompt_token_ids"] = list_column(np.frombuffer(b"".join(prompts), np.int32), _lengths(prompts))
         columns |= _version_spans(owners, positions, runs[:, _VERSION], len(keys))
         columns |= _top_columns(tokens, lengths, columns["top_k"].to_numpy())
         columns |= {f.name: list_column(tokens[f.name], lengths) for f in TOKEN_FIELDS if f.name in tokens}
+
         arrays = [columns[f.name] if f.name in columns else pa.nulls(len(keys), f.type) for f in ROLLOUTS]
         return pa.RecordBatch.from_arrays(arrays, schema=ROLLOUTS)
 
@@ -221,23 +311,25 @@ class Assembly:
         for name, arrays in self._tokens.items():
             views = [array.data for array in arrays]
             joined = b"".join([views[part][first:end] for part, first, end in zip(*places, strict=True)])
-            tokens[name] = np.frombuffer(joined, DTYPES[name]).reshape(runs[:, _SIZE].sum(), *arrays[0].shape[1:])
+            tokens[name] = np.frombuffer(joined, _DTYPES[name]).reshape(runs[:, _SIZE].sum(), *arrays[0].shape[1:])
         return tokens
 
 
 def _runs_by_key(parts: list[Steps]) -> Array:
     """Each rollout's runs stay in the order in which they were sampled."""
-    runs = np.empty((sum(len(part.runs) for part in parts), 5), np.int64)
-    row = 0
+    edges = offsets_of(np.array([len(part.runs) for part in parts], np.int64))
+    runs = np.empty((edges[-1], 5), np.int64)
     for number, part in enumerate(parts):
-        rows = runs[row : (row := row + len(part.runs))]
-        rows[:, :_PART], rows[:, _PART], rows[:, _FIRST] = part.runs, number, offsets_of(part.runs[:, _SIZE])[:-1]
+        rows = runs[edges[number] : edges[number + 1]]
+        rows[:, :_PART] = part.runs
+        rows[:, _PART] = number
+        rows[:, _FIRST] = offsets_of(part.runs[:, _SIZE])[:-1]
     return runs.take(np.argsort(runs[:, _KEY], kind="stable"), axis=0)
 
 
 def _equally_wide(parts: list[dict[str, Array]]) -> dict[str, list[Array]]:
     """Each column's arrays, with top-k padded to the widest."""
-    parts = parts or [{name: np.empty(0, DTYPES[name]) for name in ("token_ids", "logprobs")}]
+    parts = parts or [{name: np.empty(0, _DTYPES[name]) for name in ("token_ids", "logprobs")}]
     columns = {name: [part[name] for part in parts] for name in parts[0] if name not in _TOP_PADDING}
     if width := max(part["top_ids"].shape[1] if "top_ids" in part else 0 for part in parts):
         columns |= {name: [_padded(part, name, width) for part in parts] for name in _TOP_PADDING}
@@ -245,7 +337,7 @@ def _equally_wide(parts: list[dict[str, Array]]) -> dict[str, list[Array]]:
 
 
 def _padded(tokens: dict[str, Array], name: str, width: int) -> Array:
-    top = tokens.get(name, np.empty((len(tokens["token_ids"]), 0), DTYPES[name]))
+    top = tokens.get(name, np.empty((len(tokens["token_ids"]), 0), _DTYPES[name]))
     missing = width - top.shape[1]
     return np.pad(top, ((0, 0), (0, missing)), constant_values=_TOP_PADDING[name]) if missing else top
 
@@ -261,6 +353,7 @@ def _columns(records: Sequence[tuple[object, ...]], kind: pa.StructType) -> dict
 def _version_spans(owners: Array, positions: Array, versions: Array, rollouts: int) -> dict[str, pa.Array]:
     begins = positions == 0
     begins[1:] |= versions[1:] != versions[:-1]
+
     spans = np.bincount(owners[begins], minlength=rollouts)
     return {
         "version_starts": list_column(positions[begins].astype(np.int32), spans),
@@ -273,72 +366,9 @@ def _top_columns(tokens: dict[str, Array], lengths: Array, top_k: Array) -> dict
     width = tokens["top_ids"].shape[1] if "top_ids" in tokens else 0
     top_k = np.minimum(top_k, width).astype(np.int32)
     columns = {"top_k": pa.array(top_k)}
+
     if width:
         wanted = slice(None) if (top_k == width).all() else np.arange(width) < np.repeat(top_k, lengths)[:, None]
         for name in _TOP_PADDING:
             columns[name] = list_column(tokens[name][wanted].ravel(), lengths * top_k, absent=top_k == 0)
     return columns
-
-
-# Reads the rollouts in the journal of an unfinished trace, of any format.
-
-
-_FORMAT_1_FILE = "journal.arrows.zst"
-JOURNAL_FILES = (JOURNAL_FILE, _FORMAT_1_FILE)
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, pa.ArrowException)
-_FORMAT_1 = pa.schema(
-    [
-        ("stored", pa.int64()),
-        ("starts", pa.list_(pa.struct([*STARTS, START_FIELDS[-1]]))),
-        ("ends", pa.list_(ENDS)),
-        ("keys", pa.list_(pa.int32())),
-        ("versions", pa.list_(pa.int32())),
-        *TOKEN_FIELDS,
-        *TOP_FIELDS,
-    ]
-)
-
-
-def read_journal(journal: pa.NativeFile, name: str) -> tuple[pa.RecordBatch, int]:
-    """Its rollouts, and how many were in segments when it began."""
-    try:
-        if name.endswith(_FORMAT_1_FILE):
-            decoded = list(map(_decode_format_1, frames.read_all(journal, name, _FORMAT_1)))
-        else:
-            decoded = list(map(Steps.decode, frames.contents(journal, name)))
-        if not decoded:
-            raise DamagedTraceError(name, "is cut short")
-        assembly = Assembly([steps for steps, _ in decoded])
-        keys = sorted(assembly.started)
-        # A shared prompt is stored once, so a small file can ask for any amount of memory.
-        if 4 * assembly.sizes(keys).sum() > frames.MAX_FRAME_BYTES:
-            raise DamagedTraceError(name, "holds more than 2 GiB of tokens")
-        return assembly.batch(keys), decoded[0][1]
-    except _MALFORMED as error:
-        raise DamagedTraceError(name, "holds invalid steps") from error
-
-
-def has_unknown_columns(path: Path) -> bool:
-    """Whether a later release wrote this journal, with more for each token than `read_journal` returns."""
-    if path.name == _FORMAT_1_FILE:
-        return False
-    with suppress(DamagedTraceError, *_MALFORMED), pa.OSFile(str(path)) as journal:
-        headers = (json.loads(frame[: frame.index(b"\n")]) for frame in frames.contents(journal, str(path)))
-        return any(header["tokens"].keys() - DTYPES.keys() for header in headers)
-    return False
-
-
-def _decode_format_1(batch: pa.RecordBatch) -> tuple[Steps, int]:
-    keys, versions = flat_values(batch["keys"]), flat_values(batch["versions"])
-    tokens = {name: flat_values(batch[name]) for name in DTYPES if len(keys) and not batch[name].null_count}
-    for name in tokens.keys() & {column.name for column in TOP_FIELDS}:
-        tokens[name] = tokens[name].reshape(len(keys), -1)
-    *columns, prompts = batch["starts"].flatten().flatten()
-    steps = Steps(
-        list(zip(*(column.to_pylist() for column in columns), strict=True)),
-        [prompt.tobytes() for prompt in lists_of(prompts)],
-        [End(**end) for end in batch["ends"].flatten().to_pylist()],
-        runs_of(keys, versions),
-        tokens,
-    )
-    return steps, batch["stored"][0].as_py()

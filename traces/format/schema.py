@@ -1,23 +1,6 @@
-"""The Arrow schemas and file names of format version 2. docs/format.md explains each field."""
-
-import re
+"""The Arrow schemas of rollouts and events. docs/format.md explains each field."""
 
 import pyarrow as pa
-
-from rolltape.traces.storage.layout import WRITER_PREFIX
-
-FORMAT_VERSION = 2
-
-MANIFEST_FILE = "manifest.json"
-WRITER_FILE = "writer.json"
-DROPPED_FILE = "dropped.json"
-SEGMENT_PREFIX = "rollouts-"
-EVENTS_FILE = "events.arrows.zst"
-JOURNAL_FILE = "journal.zst"
-SEALING_FOLDER = ".sealing"
-# An import that is under way, and the start of the name of anything else that is not yet, or no longer, in place.
-DRAFT_FOLDER = ".draft"
-DRAFT_PREFIX = ".draft-"
 
 # The finish reason of a rollout that was still in flight when its recording ended.
 PARTIAL = "partial"
@@ -61,19 +44,3 @@ ROLLOUTS = pa.schema(START_FIELDS + TOKEN_FIELDS + TOP_FIELDS + VERSION_FIELDS +
 EVENTS = pa.schema(
     [("time", pa.float64()), ("kind", pa.string()), ("weight_version", pa.int32()), ("details", pa.string())]
 )
-
-
-def segment_name(number: int) -> str:
-    return f"{SEGMENT_PREFIX}{number:06d}.arrows.zst"
-
-
-def writer_name(number: int) -> str:
-    return f"{WRITER_PREFIX}{number:04d}"
-
-
-def is_segment(name: str) -> bool:
-    return bool(re.fullmatch(rf"{SEGMENT_PREFIX}[0-9]{{6,}}\.arrows\.zst", name))
-
-
-def is_writer(name: str) -> bool:
-    return bool(re.fullmatch(rf"{WRITER_PREFIX}[0-9]{{4,}}", name))

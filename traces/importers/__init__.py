@@ -1,1 +1,1 @@
-"""Turns dumps into traces. Each format is one module; dumps.py lists them."""
+"""Turns dumps into traces: files -> records -> a format in formats/ -> the destination. dumps.py runs those steps."""

@@ -1,9 +1,9 @@
-"""Checks the sampling parameters and the engine that a dump names."""
+"""Reads and checks what several formats hold: sampling parameters, an engine's description and top-k lists."""
 
 import math
 from dataclasses import fields
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,20 +36,27 @@ _KINDS: dict[str, tuple[Any, ...]] = {
 }
 SAMPLING_NAMES = frozenset([*_NUMBERS, *_INTEGERS, *_TOKEN_LISTS, *_KINDS])
 
-_MAPPINGS = ("packages", "arguments", "config")
-_MAX_CHECKED = 16
+# A dump repeats a few sets of parameters many times, each time with another seed.
 _checked: dict[str, dict[str, Any]] = {}
+_MAX_CHECKED = 16
+
+_ENGINE_MAPPINGS = ("packages", "arguments", "config")
+
+# Padding may outweigh the entries this much. Without a bound, a small file could ask for any amount of memory.
+_MAX_PADDING = 32
+_FREE_ENTRIES = 2**20
 
 
 def read_sampling(record: Record) -> dict[str, Any]:
     """Keeps parameters that rolltape does not know, so that a replay can name what it did not reproduce."""
-    # A dump repeats a few sets of parameters many times, each time with another seed.
     key = repr(record.free_form() | {"seed": None})
     if key not in _checked:
         if len(_checked) == _MAX_CHECKED:
             _checked.clear()
         _checked[key] = _check_sampling(record)
-    return _checked[key] | ({"seed": _parameter(record, "seed")} if record.has("seed") else {})
+
+    seed = {"seed": _parameter(record, "seed")} if record.has("seed") else {}
+    return _checked[key] | seed
 
 
 def _check_sampling(record: Record) -> dict[str, Any]:
@@ -62,45 +69,49 @@ def _check_sampling(record: Record) -> dict[str, Any]:
 def _parameter(record: Record, name: str) -> Any:
     if name in _NUMBERS:
         low, high = _NUMBERS[name]
-        if (value := record.number(name)) is not None and not low <= value <= high:
+        value = record.number(name)
+        if value is not None and not low <= value <= high:
             record.refuse(name, f"from {low:g} to {high:g}", value)
         return value
     if name in _INTEGERS:
         return record.integer(name, _INTEGERS[name], 2**63 - 1)
     if name in _TOKEN_LISTS and record.has(name):
         return record.integers(name).tolist()
+
     if name in ("stop", "bad_words") and isinstance(record.values[name], list):
         for position, text in enumerate(record.items(name)):
-            record.holding(f"{name}[{position}]", text).require(f"{name}[{position}]").text(f"{name}[{position}]")
+            entry = f"{name}[{position}]"
+            record.holding(entry, text).require(entry).text(entry)
     if name == "logit_bias":
         biases = record.child(name)
         for token in biases.values:
-            if not (token.isdecimal() and len(token) < 10 and math.isfinite(biases.require(token).number(token) or 0)):
+            is_id = token.isdecimal() and len(token) < 10
+            if not (is_id and math.isfinite(biases.require(token).number(token) or 0)):
                 biases.fail(token, "must be a token id with a finite number")
     return record.typed(name, *_KINDS[name]) if name in _KINDS else record.values[name]
 
 
 def read_engine(record: Record) -> Engine:
     described: dict[str, Any] = {
-        known.name: record.child(known.name).free_form() if known.name in _MAPPINGS else record.text(known.name)
+        known.name: record.child(known.name).free_form() if known.name in _ENGINE_MAPPINGS else record.text(known.name)
         for known in fields(Engine)
     }
     for package in described["packages"]:
         record.child("packages").text(package)
+
     described["dtype"] = dtype_name(described["dtype"])
     return Engine(**described)
 
 
-# Ragged lists of [token id, logprob], as the padded arrays that a trace holds.
+class Top(NamedTuple):
+    """Empty where a rollout has no top-k."""
+
+    ids: Array | None = None  # [tokens, top_k]
+    logprobs: Array | None = None  # [tokens, top_k]
 
 
-# Padding may outweigh the entries this much. Without a bound, a small file could ask for any amount of memory.
-_MAX_PADDING = 32
-_FREE_ENTRIES = 2**20
-
-
-def read_top(record: Record, name: str, tokens: list[Any], width: int = 0) -> dict[str, Any]:
-    """`tokens` has a list of pairs, or None, for each token. Returns Rollout's `top_ids` and `top_logprobs`."""
+def read_top(record: Record, name: str, tokens: list[Any], width: int = 0) -> Top:
+    """`tokens` has a list of [token id, logprob] pairs, or None, for each token."""
     try:
         tokens = [[] if pairs is None else pairs for pairs in tokens]
         pairs = list(chain.from_iterable(tokens))
@@ -109,27 +120,30 @@ def read_top(record: Record, name: str, tokens: list[Any], width: int = 0) -> di
         valid = False
     if not valid:
         record.fail(name, "must hold a list of [token_id, logprob] pairs for each token")
+
     flat = list(chain.from_iterable(pairs))
     ids = record.holding(f"{name} ids", flat[0::2]).integers(f"{name} ids")
-    logprobs, _ = record.holding(f"{name} values", flat[1::2]).floats(f"{name} values")
-    return padded_top(record, name, ids, logprobs, np.fromiter(map(len, tokens), np.int64, len(tokens)), width)
+    logprobs = record.holding(f"{name} values", flat[1::2]).floats(f"{name} values").values
+    return padded_top(record, name, ids, logprobs, np.fromiter(map(len, tokens), np.int64), width)
 
 
-def padded_top(record: Record, name: str, ids: Array, logprobs: Array, counts: Array, width: int = 0) -> dict[str, Any]:
+def padded_top(record: Record, name: str, ids: Array, logprobs: Array, counts: Array, width: int) -> Top:
+    """From flat entries, and how many of them each token has."""
     width = max(width, int(counts.max(initial=0)))
     if not width:
-        return {}
-    shape = (len(counts), width)
+        return Top()
     if len(counts) * width > _FREE_ENTRIES + _MAX_PADDING * (len(ids) + len(counts)):
         record.fail(name, f"is too uneven to store: {width:,} entries for one token and few for the others")
+
     if len(ids) == len(counts) * width:
-        top_ids, top_logprobs = ids.reshape(shape), logprobs.reshape(shape)
-    else:
-        top_ids, top_logprobs = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
-        present = np.arange(width) < counts[:, None]
-        top_ids[present], top_logprobs[present] = ids, logprobs
-    top_ids, top_logprobs = likeliest_first(top_ids, top_logprobs)
-    return {"top_ids": top_ids, "top_logprobs": top_logprobs}
+        return Top(*likeliest_first(ids.reshape(-1, width), logprobs.reshape(-1, width)))
+
+    present = np.arange(width) < counts[:, None]
+    top_ids = np.full(present.shape, -1, np.int32)
+    top_logprobs = np.full(present.shape, -np.inf, np.float32)
+    top_ids[present] = ids
+    top_logprobs[present] = logprobs
+    return Top(*likeliest_first(top_ids, top_logprobs))
 
 
 def likeliest_first(ids: Array, logprobs: Array) -> tuple[Array, Array]:

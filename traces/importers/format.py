@@ -1,4 +1,4 @@
-"""What a format's module provides, and what it yields."""
+"""What each module in formats/ provides, and what it yields."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from rolltape.traces.engine import Engine, Event
+from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.record import Record
 from rolltape.traces.rollout import Rollout
+
+# Every turn or choice may repeat one long prompt, so a short line could otherwise ask for any amount of disk.
+MAX_REPEATED_TOKENS = 2**27
+HAS_IMAGES = "multimodal input"
+RECORD_INSTEAD = "Record the job instead: rolltape record -o TRACE -- COMMAND"
+
+
+class NoRolloutsError(RolltapeError):
+    """A sound file that holds something else. In a folder, it is passed over."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,8 @@ class Format(ABC):
     name: str
     # Ids that the user chose must be unique. Those that a format puts together are numbered when they repeat.
     ids_are_given = False
+    # Whether its files wait until those of every other format have been read.
+    is_read_last = False
 
     @abstractmethod
     def recognises(self, record: Record) -> bool:
@@ -86,8 +97,3 @@ class Format(ABC):
     def finish(self) -> Iterator[Found]:
         """What the format still holds back once every file has been read."""
         yield from ()
-
-
-def one_version(version: int | None) -> dict[str, Any]:
-    """Rollout's fields for tokens that were all sampled under one weight version."""
-    return {} if version is None else {"versions": np.array([version]), "version_starts": np.zeros(1, np.int32)}

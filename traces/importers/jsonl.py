@@ -49,8 +49,8 @@ class Lines:
                 raise RolltapeError(f"{place}: each line must hold a JSON object.")
 
 
-def json_stretches(path: Path, file: BinaryIO) -> Iterator[Lines]:
-    """The first line comes by itself: it tells the format, and may describe the whole trace."""
+def read_lines(path: Path, file: BinaryIO) -> Iterator[Lines]:
+    """In stretches. The first line comes by itself: it tells the format, and may describe the whole trace."""
     first, texts, size = 1, [], 0
     try:
         for number, line in _lines(path, file):
@@ -63,6 +63,7 @@ def json_stretches(path: Path, file: BinaryIO) -> Iterator[Lines]:
         if texts:
             yield Lines(path, first, texts)
         raise
+
     if texts:
         yield Lines(path, first, texts)
 
@@ -71,6 +72,7 @@ def _lines(path: Path, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     codec = _CODECS.get(path.suffix.lower())
     # The buffer is small, because the read that meets a cut gives nothing of what came before it.
     stream = io.BufferedReader(pa.CompressedInputStream(file, codec), 4096) if codec else file
+
     number = 0
     try:
         while line := stream.readline(MAX_LINE_BYTES + 1):
@@ -89,6 +91,7 @@ def _parse(line: bytes, place: str) -> Any:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
         pass
+
     # Python's own parser is slower, and also takes the NaN and Infinity that Python writes.
     try:
         text = line.decode("utf-8-sig")
@@ -108,5 +111,6 @@ def _explain(error: Exception, line: bytes, place: str) -> RolltapeError:
         return CutOffError(f"{place}, the last, is cut off or not valid JSON")
     if b"}\r{" in line or b"]\r[" in line:
         return RolltapeError(f"{place}: the lines end in a bare carriage return. Save the file with LF or CRLF.")
+
     why = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}" if type(error) is json.JSONDecodeError else error
     return RolltapeError(f"{place} is not valid JSON: {why}. Correct or remove the line.")

@@ -2,11 +2,10 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import msgspec
 import numpy as np
@@ -21,6 +20,29 @@ HTTP_MINUS_INFINITY = -9999.0
 _SPELLED_OUT = ("NaN", "Infinity", "-Infinity")
 _LISTS: dict[str, Any] = {"i": list[int], "d": list[float]}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Floats(NamedTuple):
+    values: Array  # float32
+    unknown: Array | None = None  # bool: where the dump has null; None if nowhere
+
+    @classmethod
+    def all_unknown(cls, length: int) -> "Floats":
+        return cls(np.full(length, np.nan, np.float32), np.ones(length, bool))
+
+    def spread(self, where: Array) -> "Floats":
+        """Lays out values that a dump keeps for only some tokens of a sequence."""
+        values = np.full(len(where), np.nan, np.float32)
+        values[where] = self.values
+        unknown = ~where
+        if self.unknown is not None:
+            unknown[where] = self.unknown
+        return Floats(values, unknown)
+
+    def cut(self, span: slice) -> "Floats":
+        if self.unknown is None or not self.unknown[span].any():
+            return Floats(self.values[span])
+        return Floats(self.values[span], self.unknown[span])
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +69,18 @@ class Record:
                 self.fail(name, "is missing")
         return self
 
+    def check_length(self, name: str, values: Sized, length: int) -> None:
+        if len(values) != length:
+            self.fail(name, f"has {len(values):,} entries where {length:,} are needed")
+
     def typed(self, name: str, expected: str, *kinds: type) -> Any:
         value = self.values.get(name)
         if value is not None and type(value) not in kinds:
             self.refuse(name, expected, value)
+        return value
+
+    def flag(self, name: str) -> bool | None:
+        value: bool | None = self.typed(name, "true or false", bool)
         return value
 
     def text(self, name: str) -> str | None:
@@ -113,35 +143,39 @@ class Record:
     def integers(self, name: str, length: int | None = None, low: int = 0) -> Array:
         values = self._sequence(name, length)
         array = _as_array(values, "i")
-        if array is None or (len(array) and array[array.argmin()] < low):
-            for position, value in enumerate(values := _plain(values)):
-                if not _is_whole(value, low, INT32_MAX):
-                    self.refuse(f"{name}[{position}]", f"a whole number from {low} to {INT32_MAX}", value)
-            return np.array(values, np.int32)
-        return array
+        if array is not None and array.min(initial=low) >= low:
+            return array
+
+        for position, value in enumerate(values := _plain(values)):
+            if not _is_whole(value, low, INT32_MAX):
+                self.refuse(f"{name}[{position}]", f"a whole number from {low} to {INT32_MAX}", value)
+        return np.array(values, np.int32)
 
     def flags(self, name: str, length: int) -> Array:
         values = _plain(self._sequence(name, length))
         with suppress(TypeError, ValueError):
             if (flags := np.frombuffer(bytes(values), np.uint8)).max(initial=0) <= 1:
                 return flags.view(bool)
+
         for position, value in enumerate(values):
             if type(value) not in (bool, int, float) or value not in (0, 1):
                 self.refuse(f"{name}[{position}]", "0, 1, true or false", value)
         return np.array(values, bool)
 
-    def floats(self, name: str, length: int | None = None, logprobs: bool = True) -> tuple[Array, Array | None]:
-        """The values as float32, and which of them are null, if any."""
+    def floats(self, name: str, length: int | None = None, logprobs: bool = True) -> Floats:
+        """Among `logprobs`, vLLM's stand-in for -inf is taken as that."""
         values = self._sequence(name, length)
-        array, unknown = _as_array(values, "d"), None
+        array = _as_array(values, "d")
+        unknown = None
         if array is None:
             values = _plain(values)
-            unknown = np.array([value is None for value in values], bool)
+            unknown = np.array([value is None for value in values]) if None in values else None
             known = (np.nan if value is None else value for value in values)
             array = np.array([v if type(v) is float else self._float(f"{name}[{n}]", v) for n, v in enumerate(known)])
-        if len(array) and not HTTP_MINUS_INFINITY < array[array.argmin()] <= array[array.argmax()] <= _FLOAT32_MAX:
+
+        if len(array) and not HTTP_MINUS_INFINITY < array.min() <= array.max() <= _FLOAT32_MAX:
             array = self._extremes(name, array, logprobs)
-        return array.astype(np.float32), unknown if unknown is not None and unknown.any() else None
+        return Floats(array.astype(np.float32), unknown)
 
     def _extremes(self, name: str, array: Array, logprobs: bool) -> Array:
         for position in np.flatnonzero((array > _FLOAT32_MAX) & (array != np.inf))[:1]:
@@ -150,9 +184,8 @@ class Record:
         return np.where((array < -_FLOAT32_MAX) | (logprobs & (array == HTTP_MINUS_INFINITY)), -np.inf, array)
 
     def _float(self, name: str, value: Any) -> float:
-        if not (
-            type(value) is float or _is_whole(value, -(2**64), 2**64) or (type(value) is str and value in _SPELLED_OUT)
-        ):
+        is_spelled_out = type(value) is str and value in _SPELLED_OUT
+        if not (type(value) is float or is_spelled_out or _is_whole(value, -(2**64), 2**64)):
             self.refuse(name, "a number", value)
         return float(value)
 
@@ -160,8 +193,8 @@ class Record:
         values = self.values.get(name)
         if not isinstance(values, list):
             values = self.require(name).typed(name, "a list", np.ndarray)
-        if length is not None and len(values) != length:
-            self.fail(name, f"has {len(values):,} entries where {length:,} are needed")
+        if length is not None:
+            self.check_length(name, values, length)
         return values
 
 
@@ -175,13 +208,8 @@ def _plain(values: list[Any] | Array) -> list[Any]:
 
 
 def packed(numbers: list[Any], code: str) -> bytes:
-    """The quickest way from Python's numbers to an array's bytes."""
-    return _packer(len(numbers), code)(*numbers)
-
-
-@lru_cache(maxsize=4096)
-def _packer(count: int, code: str) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}{code}").pack
+    """The bytes of an array of this type. It is quicker than numpy, and refuses a number that does not fit."""
+    return struct.pack(f"{len(numbers)}{code}", *numbers)
 
 
 def _as_array(values: list[Any] | Array, code: str) -> Array | None:

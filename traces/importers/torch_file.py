@@ -1,4 +1,7 @@
-"""What torch.save writes, read without torch: a zip of one pickle and the bytes of its tensors."""
+"""What torch.save writes, read without torch: a zip of one pickle and the bytes of its tensors.
+
+The pickle is read as data. Nothing that it names is imported or called: a call becomes an inert `_Call`.
+"""
 
 import io
 import pickle
@@ -20,6 +23,13 @@ _DTYPES = {"Long": "<i8", "Int": "<i4", "Byte": "u1", "Bool": "?", "Double": "<f
 _STORAGES = {f"torch {name}Storage": np.dtype(dtype) for name, dtype in (_DTYPES | {"BFloat16": "<u2"}).items()}
 _MALFORMED = (zipfile.BadZipFile, ValueError, LookupError, TypeError, EOFError, OverflowError, RuntimeError, OSError)
 
+# Token ids and logprobs are nearly all of a dump. A run of nothing but number opcodes is safe for the C unpickler.
+_NUMBERS = re.compile(rb"(?:K.|M..|J....|G........){2,4096}+", re.DOTALL)
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_LITERALS = ("INT", "LONG", "FLOAT", "UNICODE", "STRING", "BYTE")
+_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_CALLS = {"REDUCE": 2, "NEWOBJ": 2, "NEWOBJ_EX": 3, "STACK_GLOBAL": 2, "BINPERSID": 1}
+
 
 class TorchFile:
     def __init__(self, path: Path, file: BinaryIO) -> None:
@@ -28,21 +38,23 @@ class TorchFile:
         with self._explained():
             self._zip = zipfile.ZipFile(file)
             self.size = path.stat().st_size
+
             # torch never compresses, so no member can outweigh the file.
             members = self._zip.infolist()
             if any(info.compress_type for info in members) or sum(info.compress_size for info in members) > self.size:
                 raise ValueError("it is compressed")
+
             pickled = [info for info in members if info.filename.endswith("/data.pkl")][0]  # noqa: RUF015
             if pickled.compress_size > MAX_PICKLE_BYTES:
                 raise RolltapeError(f"{path} holds a pickle of over {MAX_PICKLE_BYTES >> 30} GiB. Dump fewer samples.")
             self._folder = pickled.filename.removesuffix("data.pkl")
-            self.content = unpickle(self._zip.read(pickled))
+            self.content = _unpickle(self._zip.read(pickled))
 
     def resolve(self, value: Any) -> Any:
         """A one-dimensional tensor as an array; anything else as it is."""
         match value:
-            case Call(
-                ["torch._utils _rebuild_tensor_v2", [Call([storage]), int(offset), [int(size)], [int(step)], *_]]
+            case _Call(
+                ["torch._utils _rebuild_tensor_v2", [_Call([storage]), int(offset), [int(size)], [int(step)], *_]]
             ):
                 with self._explained():
                     return self._tensor(storage, offset, size, step)
@@ -54,6 +66,7 @@ class TorchFile:
             raise TypeError("a tensor has no storage")
         if key not in self._storages:
             self._storages[key] = self._zip.read(f"{self._folder}data/{key}")
+
         array = np.frombuffer(self._storages[key], _STORAGES[kind])[offset :: max(step, 1)][:size]
         if len(array) != size:
             raise ValueError("a tensor is longer than its storage")
@@ -67,19 +80,8 @@ class TorchFile:
             raise RolltapeError(f"{self._path} is cut off, damaged or not from torch.save: {error}.") from error
 
 
-# Reads a pickle as data. Nothing that it names is imported or called: a call becomes an inert `Call`.
-
-
-# Token ids and logprobs are nearly all of a dump. A run of nothing but number opcodes is safe for the C unpickler.
-_NUMBERS = re.compile(rb"(?:K.|M..|J....|G........){2,4096}+", re.DOTALL)
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_LITERALS = ("INT", "LONG", "FLOAT", "UNICODE", "STRING", "BYTE")
-_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_CALLS = {"REDUCE": 2, "NEWOBJ": 2, "NEWOBJ_EX": 3, "STACK_GLOBAL": 2, "BINPERSID": 1}
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Call:
+class _Call:
     """What the pickle would have built: the function's name and its arguments."""
 
     parts: list[Any]
@@ -88,7 +90,7 @@ class Call:
         return "a Python object"
 
 
-def unpickle(data: bytes) -> Any:
+def _unpickle(data: bytes) -> Any:
     """Raises ValueError or LookupError if the pickle is malformed."""
     machine, stream = _Machine(), io.BytesIO(data)
     for opcode, argument, _ in pickletools.genops(stream):
@@ -139,7 +141,7 @@ class _Machine:
         if name in ("TUPLE", "FROZENSET", *_TUPLES):
             return self._pop(_TUPLES.get(name))
         if name in _CALLS:
-            return Call(self._pop(_CALLS[name]))
+            return _Call(self._pop(_CALLS[name]))
         raise ValueError(f"opcode {name}")
 
     def _pop(self, count: int | None) -> list[Any]:

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.format import schema
-from rolltape.traces.storage.layout import REPORTS_FOLDER
+from rolltape.traces.storage.layout import MANIFEST_FILE, REPORTS_FOLDER, SEALING_FOLDER, is_writer
 
 _AS_IT_IS = -1
 _PRIVATE = 0o600
@@ -58,9 +57,9 @@ def access_for_new(folder: Path) -> Access:
 
 def access_within(folder: Path) -> Access:
     """For what is added to a trace, or to one of its folders. Anywhere else it is private."""
-    is_ours = schema.is_writer(folder.name) or folder.name in (REPORTS_FOLDER, schema.SEALING_FOLDER)
+    is_ours = is_writer(folder.name) or folder.name in (REPORTS_FOLDER, SEALING_FOLDER)
     try:
-        model = (folder if is_ours else folder / schema.MANIFEST_FILE).stat()
+        model = (folder if is_ours else folder / MANIFEST_FILE).stat()
     except OSError:
         return Access()
     mode = _PRIVATE | model.st_mode & 0o066

@@ -1,3 +1,5 @@
+"""Where rolltape keeps what it can make again: engine environments, comparisons and the like."""
+
 import os
 from pathlib import Path
 

@@ -17,8 +17,8 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
-from rolltape.traces.format.schema import MANIFEST_FILE
 from rolltape.traces.storage.access import access_for_new, access_within
+from rolltape.traces.storage.layout import MANIFEST_FILE
 
 # A lease from another machine ends when it has missed several renewals, so that a slow server ends none.
 RENEWAL_SECONDS = 5.0
@@ -73,6 +73,7 @@ def _flock(path: Path, when_taken: Callable[[], None], kind: int) -> int:
                 except BlockingIOError:
                     when_taken()
                     fcntl.flock(descriptor, kind)
+
                 # The last holder may have removed the file, and a lock on that one keeps nobody out.
                 if os.path.samestat(os.fstat(descriptor), _fresh_stat(path)):
                     unless_held.pop_all()
@@ -93,6 +94,7 @@ def _leased(path: Path, when_taken: Callable[[], None], shared: bool) -> Iterato
         held.callback(_remove, lease)
         with suppress(OSError):
             fcntl.flock(beacon, fcntl.LOCK_EX)
+
         rivals = f"{path.name}~{'exclusive~' if shared else ''}"
         for tries in count(1):
             os.close(_create(lease))
@@ -101,11 +103,13 @@ def _leased(path: Path, when_taken: Callable[[], None], shared: bool) -> Iterato
             others = [other for other in path.parent.iterdir() if other.name.startswith(rivals) and other != lease]
             if not any(_is_held(other, now) for other in others):
                 break
+
             lease.unlink()
             if tries >= _TRIES_BEFORE_TAKEN:
                 when_taken()
             # Not the module's own generator, which a trainer seeds alike on every rank.
             time.sleep(random.SystemRandom().uniform(0, min(0.02 * tries, 1)))
+
         held.callback(released.set)
         threading.Thread(target=_renew, args=(lease, released), name="rolltape-lease", daemon=True).start()
         yield beacon

@@ -1,4 +1,4 @@
-"""A trace's directory and its small JSON files, each of which carries a checksum."""
+"""Begins a trace, and reads and writes its small JSON files, each of which carries a checksum."""
 
 import json
 import os
@@ -7,17 +7,32 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.format.schema import FORMAT_VERSION, MANIFEST_FILE
 from rolltape.traces.secrets import scrub
 from rolltape.traces.storage.access import Access, access_for_new, access_within, closed_to_us
-from rolltape.traces.storage.layout import TRAINER
+from rolltape.traces.storage.layout import MANIFEST_FILE, TRAINER
 from rolltape.traces.storage.locks import exclusively
 from rolltape.traces.storage.mounts import again_if_stale, check_file_system, draft_in
 
+FORMAT_VERSION = 2
 _LOCK = ".manifest.lock"
+
+
+class ReplayShape(TypedDict, total=False):
+    """What a reader relies on in `replay`. A checksum shows only that the bytes are as they were written."""
+
+    mode: str
+    source: str
+    complete: bool
+    skipped: dict[str, int]  # rollouts, by reason
+    not_reproduced: dict[str, int]  # rollouts, by what they were replayed without
+
+
+class ManifestShape(TypedDict, total=False):
+    writers: int
+    replay: ReplayShape
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -37,6 +52,7 @@ def decode(data: bytes, name: str) -> dict[str, Any]:
         content = None
     if not isinstance(content, dict):
         raise DamagedTraceError(name, "is not valid JSON")
+
     # Before the checksum, which a later format may compute differently.
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -103,6 +119,7 @@ def _begin(path: Path) -> None:
     is_inside = path.name == TRAINER and is_trace(path.parent)
     access = access_within(path.parent) if is_inside else access_for_new(path)
     access.grant_folder(path.resolve())
+
     file = path / MANIFEST_FILE
     content = {"format": "rolltape", "format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}
     with _drafted(file, content, access) as draft:

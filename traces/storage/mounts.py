@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.format.schema import DRAFT_PREFIX
+from rolltape.traces.storage.layout import DRAFT_PREFIX
 
 Result = TypeVar("Result")
 

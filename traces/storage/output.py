@@ -14,10 +14,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.format import schema
-from rolltape.traces.format.schema import MANIFEST_FILE
 from rolltape.traces.storage.access import access_for_new
-from rolltape.traces.storage.layout import REPORTS_FOLDER, TRAINER
+from rolltape.traces.storage.layout import (
+    DRAFT_FOLDER,
+    DRAFT_PREFIX,
+    MANIFEST_FILE,
+    REPORTS_FOLDER,
+    SEALING_FOLDER,
+    TRAINER,
+    is_writer,
+)
 from rolltape.traces.storage.locks import exclusively
 from rolltape.traces.storage.manifest import create_trace, is_trace, is_vacant
 from rolltape.traces.storage.mounts import check_file_system, draft_in
@@ -32,16 +38,19 @@ def check_output(path: Path, force: bool) -> None:
     if _was_killed_while_moving(path):
         with claimed(path, "command"):
             pass
+
     if not path.exists() or (path.is_dir() and is_vacant(path)):
         return
     if not is_trace(path):
         raise RolltapeError(f"{path} exists and is not a trace, so it is left alone. Choose another path.")
     if not force:
         raise RolltapeError(f"{path} already holds a trace. Choose another path, or pass --force to replace it.")
+
     # The trainer's trace goes as a whole; hidden files beside the trace stay where they are.
     for trace in (path, path / TRAINER) if is_trace(path / TRAINER) else (path,):
-        if others := sorted({entry for entry in trace.iterdir() if entry.name[0] != "."} - set(_own_entries(trace))):
-            raise RolltapeError(f"{others[0]} is not part of the trace that --force would replace. Move it first.")
+        visible = {entry for entry in trace.iterdir() if not entry.name.startswith(".")}
+        if others := visible - set(_own_entries(trace)):
+            raise RolltapeError(f"{min(others)} is not part of the trace that --force would replace. Move it first.")
 
 
 @contextmanager
@@ -80,6 +89,7 @@ def set_aside(path: Path, worth_keeping: Callable[[], bool]) -> Iterator[None]:
         except BaseException:
             _recover(path)
             raise
+
     try:
         yield
     finally:
@@ -103,7 +113,7 @@ def new_trace(path: Path, force: bool = False) -> Iterator[Path]:
     with _tidy_when_terminated(), claimed(folder, "command"):
         # Another command may have finished there since the first look.
         check_output(path, force)
-        draft = folder / schema.DRAFT_FOLDER
+        draft = folder / DRAFT_FOLDER
         try:
             create_trace(draft)
             yield draft
@@ -127,6 +137,7 @@ def new_file(output: Path, force: bool) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     check_file_system(target.parent)
     _remove_abandoned_drafts(target.parent)
+
     scratch = target.with_name(_FILE_DRAFT + hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16])
     with _tidy_when_terminated(), _scratch_folder(scratch, output):
         draft = scratch / output.name.lower()
@@ -148,8 +159,8 @@ def _check_file(output: Path, force: bool) -> None:
 def trace_holding(file: Path) -> Path | None:
     """The trace that `file` is a part of."""
     file = file.resolve()
-    part = file.parent if schema.is_writer(file.parent.name) and file.exists() else file
-    is_part = part.name == MANIFEST_FILE or schema.is_writer(part.name)
+    part = file.parent if is_writer(file.parent.name) and file.exists() else file
+    is_part = part.name == MANIFEST_FILE or is_writer(part.name)
     return part.parent if is_part and is_trace(part.parent) else None
 
 
@@ -191,6 +202,7 @@ def _tidy_when_terminated() -> Iterator[None]:
     caught = fatal if threading.current_thread() is threading.main_thread() else []
     for number in caught:
         signal.signal(number, unwind)
+
     try:
         yield
     finally:
@@ -208,15 +220,22 @@ def _was_killed_while_moving(path: Path) -> bool:
 def _recover(path: Path) -> None:
     """Undoes what a command had half done when it was killed."""
     if _was_killed_while_moving(path):
-        _put_back(path) if is_trace(path / _REPLACED) else _move_back(path)
-    shutil.rmtree(path / schema.DRAFT_FOLDER, ignore_errors=True)
-    for discarded in filter(Path.is_dir, path.glob(f"{schema.DRAFT_PREFIX}*")):
+        if is_trace(path / _REPLACED):
+            _put_back(path)
+        else:
+            _move_back(path)
+
+    shutil.rmtree(path / DRAFT_FOLDER, ignore_errors=True)
+    for discarded in filter(Path.is_dir, path.glob(f"{DRAFT_PREFIX}*")):
         shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _put_back(path: Path) -> None:
     for entry in sorted(_own_entries(path), key=lambda entry: entry.name != MANIFEST_FILE):
-        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
     _move_back(path)
 
 
@@ -229,8 +248,8 @@ def _move_back(path: Path) -> None:
 
 def _own_entries(trace: Path) -> list[Path]:
     """What rolltape put in a trace's directory. A job may have been told to write its own files there too."""
-    named = (MANIFEST_FILE, REPORTS_FOLDER, schema.SEALING_FOLDER, *[TRAINER] * is_trace(trace / TRAINER))
-    return [entry for entry in trace.iterdir() if entry.name in named or schema.is_writer(entry.name)]
+    named = (MANIFEST_FILE, REPORTS_FOLDER, SEALING_FOLDER, *[TRAINER] * is_trace(trace / TRAINER))
+    return [entry for entry in trace.iterdir() if entry.name in named or is_writer(entry.name)]
 
 
 def _move(entries: list[Path], folder: Path) -> None:

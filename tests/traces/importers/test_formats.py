@@ -9,7 +9,7 @@ import pytest
 from rolltape.analysis.compare import compare
 from rolltape.replayer.checkpoints import checkpoints_of
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.importers import sink
+from rolltape.traces.importers import destination
 from rolltape.traces.importers.dumps import import_dumps
 from rolltape.traces.reader import Trace
 from tests.support import cli, cli_json
@@ -271,7 +271,7 @@ def test_an_archive_is_called_one(tmp_path, name, kind):
 
 
 def test_too_many_engines_are_refused_before_any_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(sink, "TraceWriter", lambda *_: pytest.fail("a writer was made"))
+    monkeypatch.setattr(destination, "TraceWriter", lambda *_: pytest.fail("a writer was made"))
     with pytest.raises(RolltapeError, match="over 4,096 engines"):
         import_lines(tmp_path, *(dumps.PLAIN | {"id": number, "model": f"m{number}"} for number in range(5000)))
 

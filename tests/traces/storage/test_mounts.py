@@ -14,7 +14,7 @@ import pytest
 
 from rolltape.replayer.driver import output as replay_output
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.reader import Trace
+from rolltape.traces.reader import Trace, _Folder
 from rolltape.traces.storage import locks, manifest
 from rolltape.traces.storage.locks import exclusively, locked
 from rolltape.traces.storage.output import new_file, new_trace
@@ -142,7 +142,7 @@ def test_a_manifest_that_another_machine_replaces_is_read_again(tmp_path, monkey
         return flaky
 
     write_trace(tmp_path, [make_rollout(0)])
-    monkeypatch.setattr(Trace, "_open_file", stale_at_first(Trace._open_file))
+    monkeypatch.setattr(_Folder, "open", stale_at_first(_Folder.open))
     monkeypatch.setattr(Path, "read_bytes", stale_at_first(Path.read_bytes))
     assert write_trace(tmp_path, [make_rollout(1)]).rollout_count == 2
 

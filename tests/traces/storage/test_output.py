@@ -15,7 +15,7 @@ from tests.support import make_rollout, write_trace
 
 WRITING = """
 import pathlib, sys
-from rolltape.traces import output
+from rolltape.traces.storage import output
 with getattr(output, sys.argv[1])(pathlib.Path(sys.argv[2]), True):
     print(flush=True)
     sys.stdin.read()

@@ -1,20 +1,15 @@
-"""Logs of vLLM's and SGLang's HTTP APIs as {"request": …, "response": …} lines."""
+"""Logs of vLLM's and SGLang's HTTP APIs as {"request": …, "response": …} lines, and the files of `vllm run-batch`."""
 
 import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
-from rolltape.traces.importers import http_stream
-from rolltape.traces.importers.episode import MAX_REPEATED_TOKENS
-from rolltape.traces.importers.format import Dropped, Format, Found, Imported
-from rolltape.traces.importers.formats import sglang
-from rolltape.traces.importers.formats.vllm_api import ASK_FOR_IDS, read_choice, request_sampling, unreplayable
+from rolltape.traces.importers.format import MAX_REPEATED_TOKENS, Dropped, Format, Found, Imported
+from rolltape.traces.importers.formats import sglang_api, vllm_api
 from rolltape.traces.importers.record import Record
 from rolltape.traces.rollout import Rollout
 
@@ -27,7 +22,7 @@ class HttpLog(Format):
 
     def __init__(self) -> None:
         self._requests = 0
-        self._last_engine: tuple[object, Engine] = (None, Engine())
+        self._engine = Engine()
         self._versions: dict[str, int] = {}  # by the server's label
         self._labels: dict[int, str] = {}
 
@@ -47,22 +42,23 @@ class HttpLog(Format):
         if line.has("error") or not holder.has(field) or (holder.integer("status_code") or 0) >= 400:
             yield _FAILED
             return
+
         is_whole = isinstance(holder.values[field], dict)
-        parts = [holder.child(field)] if is_whole else http_stream.chunks_of(holder, field)
+        parts = [holder.child(field)] if is_whole else vllm_api.chunks_of(holder, field)
         if not parts or any(map(_is_error, parts)):
             yield _FAILED
         elif not request.values.keys().isdisjoint({"input", "text_1"}) or parts[0].text("object") == "list":
             yield Dropped("the request was neither a completion nor a chat")
         elif parts[0].has("meta_info"):
-            exchanges = list(sglang.native_exchanges(request, parts))
+            exchanges = list(sglang_api.native_exchanges(request, parts))
             for number, exchange in enumerate(exchanges):
                 yield from self._imported(name if len(exchanges) == 1 else f"{name}/{number}", *exchange)
-        elif is_whole and http_stream.is_chunk(request, parts[0]):
+        elif is_whole and vllm_api.is_chunk(request, parts[0]):
             line.fail("response", "is one chunk of a stream. Log all of a request's chunks on one line, as a list")
         elif is_whole:
             yield from self._imported(name, request, parts[0])
         else:
-            yield from self._streamed(name, request, http_stream.join(parts, line))
+            yield from self._streamed(name, request, vllm_api.join_chunks(parts, line))
 
     def _streamed(self, name: str, request: Record, response: Record) -> Iterator[Found]:
         found = list(self._imported(name, request, response))
@@ -74,19 +70,18 @@ class HttpLog(Format):
             yield from found
 
     def _imported(self, name: str, request: Record, response: Record) -> Iterator[Imported]:
-        server = "sglang" if sglang.is_sglang(response) else "vllm"
+        server = "sglang" if sglang_api.is_sglang(response) else "vllm"
         if server == "sglang":
-            request, response = sglang.as_vllm(request, response)
+            request, response = sglang_api.as_vllm(request, response)
         # /inference/v1/generate keeps them apart from the rest.
         request = request.with_values(request.values | request.child("sampling_params").values)
-        engine = self._engine(server, response.text("model") or request.text("model"))
-        for choice, rollout in _rollouts(name, request, response, next_seeds=server == "vllm"):
-            yield Imported(rollout, engine, labels=self._set_versions(choice, rollout))
 
-    def _engine(self, server: str, model: str | None) -> Engine:
-        if (server, model) != self._last_engine[0]:
-            self._last_engine = (server, model), Engine(name=server, model=model)
-        return self._last_engine[1]
+        model = response.text("model") or request.text("model")
+        if (self._engine.name, self._engine.model) != (server, model):
+            self._engine = Engine(name=server, model=model)
+
+        for choice, rollout in _rollouts(name, request, response, next_seeds=server == "vllm"):
+            yield Imported(rollout, self._engine, labels=self._set_versions(choice, rollout))
 
     def _set_versions(self, choice: Record, rollout: Rollout) -> dict[int, str]:
         """Gives the rollout the choice's weight versions, and returns their labels."""
@@ -94,6 +89,7 @@ class HttpLog(Format):
         starts = [span.integer("start") or 0 for span in spans]
         if starts != sorted(starts) or any(starts[:1]):
             choice.fail("weight_versions", "must have starts that rise from 0")
+
         # A stop string can cut off the tokens of the last span.
         kept = {start: span for start, span in zip(starts, spans, strict=True) if start < len(rollout.token_ids)}
         versions = [self._version(span.label("version") or "") for span in kept.values()]
@@ -125,53 +121,38 @@ def _is_error(response: Record) -> bool:
 
 
 def _rollouts(name: str, request: Record, response: Record, next_seeds: bool) -> Iterator[tuple[Record, Rollout]]:
+    """Each choice, and its rollout."""
     choices = response.require("choices").children("choices")
-    sampling, echo = request_sampling(request), request.typed("echo", "true or false", bool)
+    sampling = vllm_api.request_sampling(request)
+    unreplayable = vllm_api.unreplayable(request)
     cached = response.child("usage").child("prompt_tokens_details").integer("cached_tokens")
-    shared: dict[str, Any] = {
-        "request_id": response.text("id") or response.text("request_id"),
-        "time": response.number("created"),
-        "unreplayable": unreplayable(request),
-        "cached_tokens": cached if len(choices) == 1 else None,
-    }
+
     repeated = 0
     for position, choice in enumerate(choices):
         index = choice.integer("index") or 0 if choice.has("index") else position
         prompt_number, sample_number = divmod(index, request.integer("n", low=1) or 1)
-        prompt = _prompt(request, response, choice, prompt_number)
-        if (repeated := repeated + len(prompt)) > MAX_REPEATED_TOKENS:
+        prompt = vllm_api.read_prompt(request, response, choice, prompt_number)
+        repeated += len(prompt)
+        if repeated > MAX_REPEATED_TOKENS:
             response.fail("choices", f"have prompts that come to over {MAX_REPEATED_TOKENS:,} tokens")
-        # vLLM gives each of a request's n samples the next seed.
-        seed = {"seed": min(sampling["seed"] + sample_number, 2**63 - 1)} if next_seeds and "seed" in sampling else {}
-        rollout = Rollout(
-            name if len(choices) == 1 else f"{name}/{index}",
-            prompt,
-            **read_choice(choice, request, len(prompt) if echo else 0),
-            sampling=sampling | seed,
-            group=hashlib.sha256(prompt.tobytes()).hexdigest()[:16],
-            finish_reason=choice.text("finish_reason"),
-            **shared,
-        )
+
+        rollout = vllm_api.read_choice(name if len(choices) == 1 else f"{name}/{index}", prompt, choice, request)
+        rollout.request_id = response.text("id") or response.text("request_id")
+        rollout.time = response.number("created")
+        rollout.group = hashlib.sha256(prompt.tobytes()).hexdigest()[:16]
+        rollout.unreplayable = unreplayable
+        rollout.cached_tokens = cached if len(choices) == 1 else None
+
+        rollout.sampling = sampling.copy()
+        if next_seeds and "seed" in sampling:
+            # vLLM gives each of a request's n samples the next seed.
+            rollout.sampling["seed"] = min(sampling["seed"] + sample_number, 2**63 - 1)
         yield choice, rollout
 
 
-def _prompt(request: Record, response: Record, choice: Record, number: int) -> Array:
-    for holder in (choice, response):
-        if holder.has("prompt_token_ids"):
-            return holder.integers("prompt_token_ids")
-    name = next(filter(request.has, ("token_ids", "input_ids")), "prompt")
-    prompts = request.values.get(name)
-    if isinstance(prompts, list) and prompts and not request.has("truncate_prompt_tokens"):
-        prompts = prompts if isinstance(prompts[0], list | str) else [prompts]
-        if number < len(prompts) and isinstance(prompts[number], list):
-            return request.holding(name, prompts[number]).integers(name)
-    return response.fail("prompt_token_ids", f"is missing. {ASK_FOR_IDS}")
-
-
-# `vllm run-batch`: its output file, and its input file, which has the sampling parameters.
-
-
 class BatchInput(Format):
+    """Holds no rollouts, but has the sampling parameters that the output lacks."""
+
     name = "vllm run-batch input"
 
     def __init__(self) -> None:
@@ -189,9 +170,8 @@ class BatchInput(Format):
 
 
 class BatchOutput(Format):
-    """Is read after every input."""
-
     name = "vllm run-batch output"
+    is_read_last = True
     ids_are_given = True
 
     def __init__(self, inputs: BatchInput) -> None:

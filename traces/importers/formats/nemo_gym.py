@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rolltape.traces.engine import Engine
-from rolltape.traces.importers.episode import HAS_IMAGES
-from rolltape.traces.importers.format import Dropped, Format, Found, Imported
+from rolltape.traces.importers.episode import episode_name, turn_name
+from rolltape.traces.importers.format import HAS_IMAGES, Dropped, Format, Found, Imported
 from rolltape.traces.importers.formats.vllm_api import has_media, request_sampling
 from rolltape.traces.importers.record import Record
 from rolltape.traces.rollout import Rollout
@@ -22,18 +22,19 @@ class NemoGym(Format):
         return record.has("responses_create_params", "response") or record.has("generation_token_ids")
 
     def read(self, record: Record, path: Path) -> Iterator[Found]:
-        response, request = record.child("response"), record.child("responses_create_params")
-        calls = [item for item in [record, *response.children("output")] if item.items("generation_token_ids")]
+        request = record.child("responses_create_params")
+        items = [record, *record.child("response").children("output")]
+        calls = [item for item in items if item.items("generation_token_ids")]
         if not calls:
             yield Dropped(_NO_TOKENS)
 
         task = record.label("_ng_task_index")
-        name = "/".join(filter(None, [task, record.label("_ng_rollout_index")])) or "rollout"
+        name = episode_name(task, record.label("_ng_rollout_index"))
         sampling = _sampling(request)
         for number, call in enumerate(calls):
             token_ids = call.integers("generation_token_ids")
             rollout = Rollout(
-                name if len(calls) == 1 else f"{name}/turn{number}",
+                turn_name(name, number, len(calls)),
                 call.integers("prompt_token_ids"),
                 token_ids,
                 *call.floats("generation_log_probs", len(token_ids)),

@@ -9,9 +9,9 @@ import numpy as np
 
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import Engine
-from rolltape.traces.importers.episode import Episode, Logprobs
+from rolltape.traces.importers.episode import Episode, episode_name
 from rolltape.traces.importers.format import Format, Found, Imported, Remark
-from rolltape.traces.importers.record import Record
+from rolltape.traces.importers.record import Floats, Record
 
 _ENGINE = Engine()  # NeMo-RL has several back ends, and the dump does not name one
 # A token that top-p or top-k can cut off is not the likeliest, so it holds at most half of the probability.
@@ -45,45 +45,57 @@ class NemoRL(Format):
 
     def read(self, record: Record, path: Path) -> Iterator[Found]:
         record = _unbatched(record)
-        token_ids = record.integers("token_ids")
-        padded = len(token_ids)
-        generated = record.flags("token_loss_mask", padded).copy()
-        if record.has("input_lengths"):
-            generated[record.integer("input_lengths", high=padded) :] = False
-        engine, trainer = record.floats("generation_logprobs", padded), None
-        if record.has("prev_logprobs"):
-            trainer = record.floats("prev_logprobs", padded)
-            # With force_on_policy_ratio the trainer computes none, and the dump holds zeros.
-            trainer = self._without_placeholders(trainer, engine[0], generated) if trainer[0].any() else None
-
+        episode = self._episode(record, path)
         is_masked = _weight(record) == 0
-        if record.has("prev_logprobs") and not trainer and not is_masked:
+        if record.has("prev_logprobs") and not episode.trainer_logprobs and not is_masked:
             yield _NOT_SCORED
-        # With dynamic sampling, `rewards` also covers samples that were left out, and does not line up.
-        reward = record.number("filtered_rewards" if record.has("filtered_rewards") else "rewards")
-        name = "/".join(filter(None, [path.name.partition(".")[0].removeprefix("train_data_"), record.label("idx")]))
-        for found in Episode(token_ids, generated, engine, trainer).rollouts(record, name, _ENGINE, reward=reward):
+
+        for found in episode.rollouts(record, _ENGINE):
             if isinstance(found, Imported) and found.trainer:
                 if is_masked:
                     if _error(found.rollout.logprobs, found.trainer.logprobs) > _HEALTHY_ERROR:
                         yield _MASKED_MISMATCH
                     found.trainer = None
                 elif found.trainer.unknown is not None and not self._cuts_off:
-                    lowered = np.minimum(found.rollout.logprobs[found.trainer.unknown], _LIKELIEST_ABOVE)
-                    found.cut_off = float(np.exp(np.nan_to_num(lowered, nan=-np.inf).max(initial=-np.inf)))
+                    found.cut_off = _likeliest_cut_off(found.rollout.logprobs[found.trainer.unknown])
                     yield _CUT_OFF
             yield found
 
-    def _without_placeholders(self, trainer: Logprobs, engine: Array, generated: Array) -> Logprobs:
+    def _episode(self, record: Record, path: Path) -> Episode:
+        token_ids = record.integers("token_ids")
+        padded = len(token_ids)
+        generated = record.flags("token_loss_mask", padded).copy()
+        if record.has("input_lengths"):
+            generated[record.integer("input_lengths", high=padded) :] = False
+
+        step = path.name.partition(".")[0].removeprefix("train_data_")
+        engine = record.floats("generation_logprobs", padded)
+        episode = Episode(episode_name(step, record.label("idx")), token_ids, generated, engine)
+        # With dynamic sampling, `rewards` also covers samples that were left out, and does not line up.
+        episode.reward = record.number("filtered_rewards" if record.has("filtered_rewards") else "rewards")
+
+        # With force_on_policy_ratio the trainer computes none, and the dump holds zeros.
+        if record.has("prev_logprobs") and (trainer := record.floats("prev_logprobs", padded)).values.any():
+            episode.trainer_logprobs = self._without_placeholders(trainer, engine.values, generated)
+        return episode
+
+    def _without_placeholders(self, trainer: Floats, engine: Array, generated: Array) -> Floats:
         """NeMo-RL writes 0 for -inf. A true 0, of a token that was the only one kept, is likely for the engine too."""
         values, unknown = trainer
         placeholders = (values == 0) & (engine < _LIKELIEST_ABOVE) & generated
         if self._keeps_all or not placeholders.any():
             return trainer
-        # Without the setting, a comparison could not tell the edge of the kept set from a fault.
         if self._cuts_off:
-            return np.where(placeholders, np.float32(-np.inf), values), unknown
-        return np.where(placeholders, np.float32(np.nan), values), placeholders | (unknown is not None and unknown)
+            return Floats(np.where(placeholders, np.float32(-np.inf), values), unknown)
+
+        # Without the setting, a comparison could not tell the edge of the kept set from a fault.
+        unknown = placeholders if unknown is None else placeholders | unknown
+        return Floats(np.where(placeholders, np.float32(np.nan), values), unknown)
+
+
+def _likeliest_cut_off(logprobs: Array) -> float:
+    lowered = np.minimum(logprobs, _LIKELIEST_ABOVE)
+    return float(np.exp(np.nan_to_num(lowered, nan=-np.inf).max(initial=-np.inf)))
 
 
 def _weight(record: Record) -> float | None:

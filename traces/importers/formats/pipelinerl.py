@@ -6,12 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from rolltape.traces.engine import Engine
-from rolltape.traces.importers.episode import HAS_IMAGES, Episode, spread
-from rolltape.traces.importers.format import Format, Found, Imported, one_version
+from rolltape.traces.importers.episode import Episode, episode_name
+from rolltape.traces.importers.format import HAS_IMAGES, Format, Found, Imported
 from rolltape.traces.importers.record import Record
 
 _MASKED = -100
 _ENGINE = Engine(name="vllm")
+_FINISH_REASONS = {True: "stop", False: "length", None: None}
 
 
 class PipelineRL(Format):
@@ -26,23 +27,25 @@ class PipelineRL(Format):
     def read(self, record: Record, path: Path) -> Iterator[Found]:
         token_ids = record.integers("input_ids")
         generated = record.integers("labels", len(token_ids), low=_MASKED) != _MASKED
-        logprobs = spread(record.floats("logprobs", int(generated.sum())), generated)
-        metadata, group = record.child("metadata"), record.label("group_id")
-        parts = [group, metadata.label("rollout_index"), metadata.label("step_index")]
-        finished = record.typed("finished", "true or false", bool)
+        logprobs = record.floats("logprobs", int(generated.sum())).spread(generated)
+
+        metadata = record.child("metadata")
+        group = record.label("group_id")
+        # The version when the rollout began: the dump does not say where a later update fell.
         version = metadata.integer("model_version")
-        rollouts = Episode(token_ids, generated, logprobs).rollouts(
-            record,
-            "/".join(filter(None, parts)) or "rollout",
-            _ENGINE,
+        episode = Episode(
+            episode_name(group, metadata.label("rollout_index"), metadata.label("step_index")),
+            token_ids,
+            generated,
+            logprobs,
             group=group,
             reward=record.number("reward"),
-            finish_reason=None if finished is None else "stop" if finished else "length",
+            finish_reason=_FINISH_REASONS[record.flag("finished")],
             unreplayable=HAS_IMAGES if record.has("visual_features") else None,
-            # The version when the rollout began: the dump does not say where a later update fell.
-            **one_version(version),
+            weight_version=version,
         )
-        for found in rollouts:
+
+        for found in episode.rollouts(record, _ENGINE):
             if isinstance(found, Imported) and version is not None:
                 found.labels = self._labels(version, path)
             yield found

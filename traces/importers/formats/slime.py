@@ -9,9 +9,9 @@ import numpy as np
 
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.importers.episode import HAS_IMAGES, Episode, all_unknown, spread
-from rolltape.traces.importers.format import Format, Found, one_version
-from rolltape.traces.importers.record import Record
+from rolltape.traces.importers.episode import Episode, episode_name
+from rolltape.traces.importers.format import HAS_IMAGES, Format, Found
+from rolltape.traces.importers.record import Floats, Record
 from rolltape.traces.importers.torch_file import TorchFile
 
 _ENGINE = Engine(name="sglang")
@@ -28,7 +28,9 @@ def slime_records(path: Path, file: BinaryIO) -> Iterator[Record]:
     if not isinstance(content.values.get("samples"), list):
         yield content
         return
-    rewards, budget = content.items("raw_reward"), archive.size
+
+    rewards = content.items("raw_reward")
+    budget = archive.size
     for number, sample in enumerate(content.children("samples")):
         values = {_RENAMED.get(name, name): value for name, value in sample.values.items()}
         values |= {name: archive.resolve(values.get(name)) for name in _PER_TOKEN}
@@ -38,6 +40,7 @@ def slime_records(path: Path, file: BinaryIO) -> Iterator[Record]:
         # The train dump's own `rewards` are normalised within each group.
         if sample.has("rollout_position") and rewards:
             values["reward"] = rewards[sample.integer("rollout_position", high=len(rewards) - 1) or 0]
+
         # A pickle can name one long list any number of times, at two bytes each.
         budget -= len(values) + (len(values["tokens"]) if isinstance(values["tokens"], list | np.ndarray) else 0)
         if budget < 0:
@@ -88,25 +91,27 @@ class Slime(Format):
         generated = response.copy()
         if record.has("loss_mask"):
             generated[response] = record.flags("loss_mask", length)
+
         engine, trainer, entropy = (
-            spread(record.floats(name, length), response) if record.has(name) else None
+            record.floats(name, length).spread(response) if record.has(name) else None
             for name in ("rollout_log_probs", "log_probs", "entropy")
         )
+        name = episode_name(record.label("dump_id"), record.label("index"))
         episode = Episode(
-            token_ids, generated, engine or all_unknown(len(token_ids)), trainer, entropy[0] if entropy else None
-        )
-        name = "/".join(filter(None, [record.label("dump_id"), record.label("index")])) or "rollout"
-        yield from episode.rollouts(
-            record,
             f"eval_{name}" if record.values.get("is_evaluation") is True else name,
-            _ENGINE,
+            token_ids,
+            generated,
+            engine or Floats.all_unknown(len(token_ids)),
+            trainer,
+            entropy.values if entropy else None,
             group=record.label("group_index"),
             # With --reward-key it is an object, and the dump does not say which entry counts.
             reward=record.number("reward") if type(record.values.get("reward")) in (int, float) else None,
             finish_reason=_FINISH_REASONS.get(record.text("status") or ""),
             unreplayable=HAS_IMAGES if _has_images(record) else None,
-            **one_version(_version(record)),
+            weight_version=_version(record),
         )
+        yield from episode.rollouts(record, _ENGINE)
 
 
 def _merged(sampled: Record, trained: Record) -> Record:

@@ -26,8 +26,10 @@ def is_sglang(response: Record) -> bool:
 def as_vllm(request: Record, response: Record) -> tuple[Record, Record]:
     """An exchange with the OpenAI-compatible API."""
     renamed = {_RENAMED.get(name, name): value for name, value in request.values.items()}
-    extension, version = response.child("sglext"), response.child("metadata").label("weight_version")
+    version = response.child("metadata").label("weight_version")
+    extension = response.child("sglext")
     output_ids = extension.items("output_ids")
+
     choices = []
     for number, choice in enumerate(response.children("choices")):
         found = {
@@ -44,6 +46,7 @@ def native_exchanges(request: Record, results: list[Record]) -> Iterator[tuple[R
     """An exchange for each result of /generate, which answers a batch of prompts, or `n` samples, with a list."""
     if not request.has("input_ids"):
         request.fail("input_ids", "is missing. Text cannot be replayed, because it may tokenize differently")
+
     prompts = request.items("input_ids")
     prompts = prompts if prompts and isinstance(prompts[0], list) else [prompts]
     results = _last_of_each(results) if request.values.get("stream") else results
@@ -64,6 +67,7 @@ def native_exchanges(request: Record, results: list[Record]) -> Iterator[tuple[R
         }
         usage = {"prompt_tokens_details": {"cached_tokens": meta.integer("cached_tokens")}}
         response = {"id": meta.text("id"), "choices": [choice], "usage": usage}
+
         yield request.with_values(request.values | sampling | {"sampling_params": None}), result.with_values(response)
 
 
@@ -72,9 +76,11 @@ def _last_of_each(chunks: list[Record]) -> list[Record]:
     streams: dict[int, list[Record]] = {}
     for chunk in chunks:
         streams.setdefault(chunk.integer("index") or 0, []).append(chunk)
+
     results = []
     for _, stream in sorted(streams.items()):
-        last, metas = stream[-1], [chunk.child("meta_info") for chunk in stream]
+        last = stream[-1]
+        metas = [chunk.child("meta_info") for chunk in stream]
         tokens = max(len(last.items("output_ids")), len(metas[-1].items("output_token_logprobs")))
         if tokens < (metas[-1].integer("completion_tokens") or 0):
             names = ("output_token_logprobs", "output_top_logprobs")
