@@ -1,8 +1,8 @@
 """What a trace says about an engine: its description and the events in its life."""
 
 import re
-from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from rolltape.traces.dtypes import dtype_name
 
@@ -87,10 +87,6 @@ class Engine:
     config: dict[str, Any] = field(default_factory=dict)
     # `weights_digest` is of the embedding. These are of other parts: compare them with `identity.same_parts`.
     part_digests: str | None = None
-
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> Self:
-        return cls(**{known.name: values[known.name] for known in fields(cls) if known.name in values})
 
     @property
     def title(self) -> str:

@@ -22,12 +22,12 @@ from rolltape.traces.format.frames import MAX_FRAME_BYTES, FrameReader
 from rolltape.traces.format.schema import END_FIELDS, PARTIAL, ROLLOUTS, START_FIELDS, TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.storage.layout import FORMAT_1_JOURNAL_FILE
 
-STARTS = pa.struct([("key", pa.int32()), *START_FIELDS[:-1]])
+_STARTS = pa.struct([("key", pa.int32()), *START_FIELDS[:-1]])
 _ENDS = pa.struct([("key", pa.int32()), ("length", pa.int32()), *END_FIELDS])
 _FORMAT_1 = pa.schema(
     [
         ("stored", pa.int64()),
-        ("starts", pa.list_(pa.struct([*STARTS, START_FIELDS[-1]]))),
+        ("starts", pa.list_(pa.struct([*_STARTS, START_FIELDS[-1]]))),
         ("ends", pa.list_(_ENDS)),
         ("keys", pa.list_(pa.int32())),
         ("versions", pa.list_(pa.int32())),
@@ -107,7 +107,7 @@ def _split(frame: bytes) -> tuple[_Header, int]:
 
 @dataclass(frozen=True)
 class Steps:
-    starts: list[Any]
+    starts: list[Start]
     prompts: list[bytes]  # int32, one for each start; a group's rollouts share one object
     ends: list[End]
     # [runs, 3]: the key, the weight version and the number of some consecutive tokens
@@ -125,7 +125,7 @@ class Steps:
         prompts = [None if prompt == last else prompt for last, prompt in pairwise([None, *self.prompts])]
         header = _Header(
             stored,
-            starts=[_with_exact_reward(Start(*start)) for start in self.starts],
+            starts=list(map(_with_exact_reward, self.starts)),
             ends=self.ends,
             prompts=[None if prompt is None else len(prompt) // 4 for prompt in prompts],
             runs=len(self.runs),
@@ -239,8 +239,8 @@ class Assembly:
         self._prompts: dict[int, bytes] = {}
         for part in parts:
             for start, prompt in zip(part.starts, part.prompts, strict=True):
-                self._starts[start[0]] = start
-                self._prompts[start[0]] = prompt
+                self._starts[start.key] = start
+                self._prompts[start.key] = prompt
         # A later end corrects an earlier one.
         self._ends = {end.key: end for part in parts for end in part.ends}
 
@@ -290,7 +290,7 @@ class Assembly:
         tokens = self._gather(runs)
         prompts = [self._prompts[key] for key in keys]
 
-        columns = _columns([self._starts[key] for key in keys], STARTS) | _columns(ends, _ENDS)
+        columns = _columns([self._starts[key] for key in keys], _STARTS) | _columns(ends, _ENDS)
         columns["prompt_token_ids"] = list_column(np.frombuffer(b"".join(prompts), np.int32), _lengths(prompts))
         columns |= _version_spans(owners, positions, runs[:, _VERSION], len(keys))
         columns |= _top_columns(tokens, lengths, columns["top_k"].to_numpy())
