@@ -1,4 +1,4 @@
-"""A trainer's tensors as rows, and where each row falls in its row of input_ids."""
+"""Cuts a trainer's padded or packed tensors into rollouts, which do not know their ids yet."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,10 +17,36 @@ _REMEDY = (
     "Give each row without padding (a list of rows, or a jagged tensor), or as wide as input_ids. "
     "If it does line up with the last columns of input_ids, pass last_columns=True."
 )
+_PER_TOKEN = ("logprobs", "entropies", "engine_logprobs", "rewards")
 
 
 @dataclass(frozen=True)
-class Field:
+class Batch:
+    """As TrainerLog.add takes it. None stands for a tensor that was not given."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    completion_mask: Tensor
+    logprobs: Tensor
+    entropies: Tensor = None
+    engine_logprobs: Tensor = None
+    position_ids: Tensor = None
+    rewards: Tensor = None
+    cu_seqlens: Tensor = None
+    last_columns: bool = False
+
+
+@dataclass(frozen=True)
+class Logged:
+    rollout: Rollout
+    engine_logprobs: Array | None
+    time: float
+
+
+@dataclass(frozen=True)
+class _Field:
+    """A tensor with an entry for each token, as rows."""
+
     name: str
     rows: list[Array]
     is_unpadded: bool  # known to hold no padding; a matrix may hold some
@@ -29,20 +55,91 @@ class Field:
     def widths(self) -> Array:
         return np.array([len(row) for row in self.rows], np.int64)
 
+    @property
+    def shape(self) -> str:
+        lengths = sorted({min(self.widths, default=0), max(self.widths, default=0)})
+        return f"[{len(self.rows)}, {' to '.join(map(str, lengths))}]"
 
-def read_field(name: str, tensor: Tensor, lists_are_unpadded: bool, is_one_row: bool) -> Field:
-    """`is_one_row` lets a flat tensor stand for a batch of one."""
+
+def unpad(batch: Batch, time: float) -> Iterator[Logged]:
+    """One rollout for each turn of each sequence. Everything is copied."""
+    scores = _scores(batch.rewards)
+    fields = _read_fields(batch, with_rewards=scores is None)
+    input_ids = fields["input_ids"].rows
+
+    if "attention_mask" in fields:
+        attended = [row.astype(bool) for row in fields["attention_mask"].rows]
+    else:
+        attended = [np.ones(len(row), bool) for row in input_ids]
+    sequences = list(_sequences(attended, fields.get("position_ids"), batch.cu_seqlens))
+    rows = [row for row, _ in sequences]
+
+    is_packed = len(rows) > len(set(rows))
+    layout = _Layout(attended, is_packed, fields["completion_mask"], batch.last_columns)
+    offsets = {name: layout.place(fields[name]) for name in _PER_TOKEN if name in fields}
+    rewards = _by_sequence(scores, rows, len(input_ids))
+
+    for (row, columns), reward in zip(sequences, rewards, strict=True):
+        token_ids = input_ids[row][columns].astype(np.int32)
+        for span in turns(layout.generated[row][columns]):
+            cut = {name: fields[name].rows[row][columns[span] - offset[row]] for name, offset in offsets.items()}
+            rollout = Rollout("", token_ids[: span.start], token_ids[span], cut["logprobs"])
+            rollout.entropies = cut.get("entropies")
+            rollout.reward = float(cut["rewards"][-1]) if "rewards" in cut else reward
+            yield Logged(rollout, cut.get("engine_logprobs"), time)
+
+
+def _read_fields(batch: Batch, with_rewards: bool) -> dict[str, _Field]:
+    """The tensors that have an entry for each token, by name, once they are known to fit together."""
+    names = [
+        "input_ids",
+        "attention_mask",
+        "completion_mask",
+        "logprobs",
+        "entropies",
+        "engine_logprobs",
+        "position_ids",
+    ]
+    names += ["rewards"] if with_rewards else []
+    fields = {name: _read_field(name, batch) for name in names if getattr(batch, name) is not None}
+
+    for name in ("input_ids", "completion_mask", "logprobs"):
+        if name not in fields:
+            raise RolltapeError(f"{name} is None, and is needed.")
+    input_ids = fields["input_ids"]
+    for row in input_ids.rows:
+        if len(row) and row.dtype.kind not in "iu":
+            raise RolltapeError(f"input_ids must be integers, not {row.dtype}.")
+
+    for name, field in fields.items():
+        is_as_wide = name not in ("attention_mask", "position_ids") or np.array_equal(field.widths, input_ids.widths)
+        if len(field.rows) != len(input_ids.rows) or not is_as_wide:
+            raise RolltapeError(f"{name} has shape {field.shape}, which does not fit input_ids' {input_ids.shape}.")
+        if name.endswith("mask") and any((row != row.astype(bool)).any() for row in field.rows):
+            raise RolltapeError(f"{name} must hold only 0 and 1. Check the order of the arguments.")
+    return fields
+
+
+def _read_field(name: str, batch: Batch) -> _Field:
+    tensor = getattr(batch, name)
     if getattr(tensor, "is_nested", False):
-        return Field(name, [_array(name, row, 1) for row in tensor.detach().cpu().unbind()], is_unpadded=True)
+        return _Field(name, [_array(name, row, 1) for row in tensor.detach().cpu().unbind()], is_unpadded=True)
+
     is_list = isinstance(tensor, list | tuple) or (isinstance(tensor, np.ndarray) and tensor.dtype.kind == "O")
     if is_list and all(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in tensor):
         rows = [_array(name, row, 1) for row in tensor]
-        return Field(name, rows, lists_are_unpadded or len(set(map(len, rows))) > 1)
-    tensor = numbers(tensor)
-    return Field(name, list(_array(name, [tensor] if is_one_row and np.ndim(tensor) == 1 else tensor, 2)), False)
+        is_ragged = len(set(map(len, rows))) > 1
+        return _Field(name, rows, is_unpadded=is_ragged or batch.attention_mask is None)
+
+    tensor = _numbers(tensor)
+    # Where sequences are packed, a flat tensor stands for a batch of one row.
+    may_be_packed = batch.cu_seqlens is not None or batch.position_ids is not None
+    if may_be_packed and np.ndim(tensor) == 1:
+        tensor = [tensor]
+    return _Field(name, list(_array(name, tensor, 2)), is_unpadded=False)
 
 
-def numbers(tensor: Tensor) -> Any:
+def _numbers(tensor: Tensor) -> Any:
     """A torch tensor as a numpy array; anything else as it is."""
     if not hasattr(tensor, "detach"):
         return tensor
@@ -53,7 +150,7 @@ def numbers(tensor: Tensor) -> Any:
 
 def _array(name: str, tensor: Tensor, dimensions: int) -> Array:
     try:
-        array = np.asarray(numbers(tensor))
+        array = np.asarray(_numbers(tensor))
     except ValueError as error:
         raise RolltapeError(f"{name} must be numbers of shape [batch, tokens], and is nested unevenly.") from error
     if array.ndim != dimensions or array.dtype.kind not in "biuf":
@@ -62,15 +159,63 @@ def _array(name: str, tensor: Tensor, dimensions: int) -> Array:
     return array
 
 
-class Layout:
+def _scores(rewards: Tensor | None) -> list[float] | None:
+    """The rewards, unless they are given token by token."""
+    if rewards is None or getattr(rewards, "is_nested", False):
+        return None
+    rewards = _numbers(rewards)
+    if not hasattr(rewards, "__len__") or getattr(rewards, "ndim", 1) == 0:
+        raise RolltapeError("rewards must hold a value for each row, not one number.")
+
+    each = [np.asarray(_numbers(reward)) for reward in rewards]
+    if all(reward.size == 1 and reward.dtype.kind in "biuf" for reward in each):
+        return [float(reward.item()) for reward in each]
+    return None
+
+
+def _by_sequence(scores: list[float] | None, rows: list[int], row_count: int) -> list[float] | list[None]:
+    if scores is None:
+        return [None] * len(rows)
+    if len(scores) == row_count:
+        return [scores[row] for row in rows]
+    if len(scores) != len(rows):
+        raise RolltapeError(f"rewards has shape [{len(scores)}], and the batch holds {len(rows)} sequences.")
+    return scores
+
+
+def _sequences(
+    attended: list[Array], position_ids: _Field | None, boundaries: Tensor | None
+) -> Iterator[tuple[int, Array]]:
+    """The row and the columns of each sequence. In a packed row, one starts wherever the position is 0."""
+    if boundaries is not None:
+        boundaries = np.asarray(_numbers(boundaries))
+        is_list = boundaries.ndim == 1 and boundaries.dtype.kind in "iu" and len(boundaries) > 1
+        rises = is_list and boundaries[0] == 0 and (boundaries[1:] >= boundaries[:-1]).all()
+        if len(attended) != 1 or not rises or boundaries[-1] > len(attended[0]):
+            raise RolltapeError("cu_seqlens must rise from 0 to at most the length of input_ids, which is one row.")
+
+    for row, mask in enumerate(attended):
+        columns = mask.nonzero()[0]
+        if boundaries is not None:
+            parts = np.split(columns, np.searchsorted(columns, boundaries))[:-1]
+        elif position_ids:
+            parts = np.split(columns, (position_ids.rows[row][columns] == 0).nonzero()[0])
+        else:
+            parts = [columns]
+        yield from ((row, part) for part in parts if len(part))
+
+
+class _Layout:
     """Places a field by its offsets: the column of input_ids that each row's first entry belongs to.
 
     A narrower matrix lines up with the last columns. Trainers also pad each field on the right by itself, which gives
     the same shapes, so a matrix is placed only where both readings agree.
     """
 
-    def __init__(self, attended: list[Array], is_packed: bool, mask: Field, last_columns: bool) -> None:
-        self._is_packed, self._last_columns, self._mask = is_packed, last_columns, mask
+    def __init__(self, attended: list[Array], is_packed: bool, mask: _Field, last_columns: bool) -> None:
+        self._is_packed = is_packed
+        self._last_columns = last_columns
+        self._mask = mask
         self._widths = np.array([len(row) for row in attended], np.int64)
         self._starts, self._ends = _bounds(attended)
 
@@ -90,19 +235,20 @@ class Layout:
                 "as wide as input_ids must be 0 over them."
             )
 
-    def place(self, field: Field) -> Array:
+    def place(self, field: _Field) -> Array:
         offsets = self._offsets(field)
         for row in np.flatnonzero(self._used & (offsets > self._firsts))[:1]:
             raise RolltapeError(
                 f"{field.name} has {len(field.rows[row])} columns, too few to cover completion_mask in row {row}."
             )
+
         if self._last_columns or field.is_unpadded:
             return offsets
         if not self._is_certain(offsets) or (field.name == "logprobs" and self._is_padded_left(field, offsets)):
             raise _ambiguous(field, self._widths)
         return offsets
 
-    def _is_padded_left(self, field: Field, offsets: Array) -> bool:
+    def _is_padded_left(self, field: _Field, offsets: Array) -> bool:
         """Whether every row that input_ids pads on the right starts with as many zeros, and goes on to its end."""
         gaps = self._widths - self._ends
         short = [(field.rows[row], gaps[row]) for row in np.flatnonzero(self._used & (gaps > 0) & (offsets > 1))]
@@ -113,7 +259,7 @@ class Layout:
         known = [0 * offsets, 0 * offsets + 1, self._mask_offsets, *([] if self._is_packed else [self._firsts])]
         return any((offsets == expected)[self._used].all() for expected in known)
 
-    def _offsets(self, field: Field) -> Array:
+    def _offsets(self, field: _Field) -> Array:
         widths = field.widths
         ends = np.where(widths == self._widths, self._widths, self._ends) if field.is_unpadded else self._widths
         for row in np.flatnonzero(widths > ends)[:1]:
@@ -123,9 +269,11 @@ class Layout:
 
     def _check_mask(self) -> None:
         firsts, lasts = _bounds(self.generated)
-        used, offsets = lasts > 0, self._mask_offsets
+        used = lasts > 0
+        offsets = self._mask_offsets
         if self._last_columns or not offsets[used].any():
             return
+
         # A mask of the completions alone would start with a 1, so this one covers the prompts too.
         is_shifted = (offsets == 1)[used].all() and (firsts > 1)[used].all()
         if self._is_packed:
@@ -148,116 +296,8 @@ def _bounds(masks: list[Array]) -> tuple[Array, Array]:
     return firsts, ends
 
 
-def _ambiguous(field: Field, widths: Array) -> RolltapeError:
+def _ambiguous(field: _Field, widths: Array) -> RolltapeError:
     return RolltapeError(
         f"cannot tell which tokens {field.name} means: it has {field.widths.max()} columns, input_ids has "
         f"{widths.max()}, and either may have been padded by itself. {_REMEDY}"
     )
-
-
-# A trainer's batch as rollouts, which do not know their ids yet.
-
-
-_PER_TOKEN = ("logprobs", "entropies", "engine_logprobs", "rewards")
-
-
-@dataclass(frozen=True)
-class Logged:
-    rollout: Rollout
-    engine_logprobs: Array | None
-    time: float
-
-
-def unpad(given: dict[str, Tensor], last_columns: bool, time: float) -> Iterator[Logged]:
-    """`given` holds TrainerLog.add's tensors, by name. Everything is copied."""
-    given = {name: tensor for name, tensor in given.items() if tensor is not None}
-    boundaries, scores = given.pop("cu_seqlens", None), _scores(given.get("rewards"))
-    if scores is not None:
-        del given["rewards"]
-    is_one_row = boundaries is not None or "position_ids" in given
-    fields = {name: read_field(name, given[name], "attention_mask" not in given, is_one_row) for name in given}
-    _check(fields)
-
-    input_ids = fields["input_ids"].rows
-    attended = [row.astype(bool) for row in fields["attention_mask"].rows] if "attention_mask" in fields else None
-    attended = attended or [np.ones(len(row), bool) for row in input_ids]
-    sequences = list(_sequences(attended, fields.get("position_ids"), boundaries))
-    is_packed = len(sequences) > len({row for row, _ in sequences})
-    layout = Layout(attended, is_packed, fields["completion_mask"], last_columns)
-    offsets = {name: layout.place(fields[name]) for name in _PER_TOKEN if name in fields}
-    rewards = _by_sequence(scores, [row for row, _ in sequences], len(input_ids))
-
-    for (row, columns), reward in zip(sequences, rewards, strict=True):
-        token_ids = input_ids[row][columns].astype(np.int32)
-        for span in turns(layout.generated[row][columns]):
-            cut = {name: fields[name].rows[row][columns[span] - offset[row]] for name, offset in offsets.items()}
-            rollout = Rollout("", token_ids[: span.start], token_ids[span], cut["logprobs"])
-            rollout.entropies = cut.get("entropies")
-            rollout.reward = float(cut["rewards"][-1]) if "rewards" in cut else reward
-            yield Logged(rollout, cut.get("engine_logprobs"), time)
-
-
-def _scores(rewards: Tensor | None) -> list[float] | None:
-    """The rewards, unless they are given token by token."""
-    if rewards is None or getattr(rewards, "is_nested", False):
-        return None
-    rewards = numbers(rewards)
-    if not hasattr(rewards, "__len__") or getattr(rewards, "ndim", 1) == 0:
-        raise RolltapeError("rewards must hold a value for each row, not one number.")
-    each = [np.asarray(numbers(reward)) for reward in rewards]
-    if all(reward.size == 1 and reward.dtype.kind in "biuf" for reward in each):
-        return [float(reward.item()) for reward in each]
-    return None
-
-
-def _by_sequence(scores: list[float] | None, rows: list[int], row_count: int) -> list[float] | list[None]:
-    if scores is None:
-        return [None] * len(rows)
-    if len(scores) == row_count:
-        return [scores[row] for row in rows]
-    if len(scores) != len(rows):
-        raise RolltapeError(f"rewards has shape [{len(scores)}], and the batch holds {len(rows)} sequences.")
-    return scores
-
-
-def _sequences(
-    attended: list[Array], position_ids: Field | None, boundaries: Tensor | None
-) -> Iterator[tuple[int, Array]]:
-    """The row and the columns of each sequence. In a packed row, one starts wherever the position is 0."""
-    if boundaries is not None:
-        boundaries = np.asarray(numbers(boundaries))
-        is_list = boundaries.ndim == 1 and boundaries.dtype.kind in "iu" and len(boundaries) > 1
-        rises = is_list and boundaries[0] == 0 and (boundaries[1:] >= boundaries[:-1]).all()
-        if len(attended) != 1 or not rises or boundaries[-1] > len(attended[0]):
-            raise RolltapeError("cu_seqlens must rise from 0 to at most the length of input_ids, which is one row.")
-    for row, mask in enumerate(attended):
-        columns = mask.nonzero()[0]
-        if boundaries is not None:
-            parts = np.split(columns, np.searchsorted(columns, boundaries))[:-1]
-        elif position_ids:
-            parts = np.split(columns, (position_ids.rows[row][columns] == 0).nonzero()[0])
-        else:
-            parts = [columns]
-        yield from ((row, part) for part in parts if len(part))
-
-
-def _check(fields: dict[str, Field]) -> None:
-    for name in ("input_ids", "completion_mask", "logprobs"):
-        if name not in fields:
-            raise RolltapeError(f"{name} is None, and is needed.")
-    input_ids = fields["input_ids"]
-    for row in input_ids.rows:
-        if len(row) and row.dtype.kind not in "iu":
-            raise RolltapeError(f"input_ids must be integers, not {row.dtype}.")
-
-    for name, field in fields.items():
-        is_as_wide = name not in ("attention_mask", "position_ids") or np.array_equal(field.widths, input_ids.widths)
-        if len(field.rows) != len(input_ids.rows) or not is_as_wide:
-            raise RolltapeError(f"{name} has shape {_shape(field)}, which does not fit input_ids' {_shape(input_ids)}.")
-        if name.endswith("mask") and any((row != row.astype(bool)).any() for row in field.rows):
-            raise RolltapeError(f"{name} must hold only 0 and 1. Check the order of the arguments.")
-
-
-def _shape(field: Field) -> str:
-    lengths = sorted({min(field.widths, default=0), max(field.widths, default=0)})
-    return f"[{len(field.rows)}, {' to '.join(map(str, lengths))}]"

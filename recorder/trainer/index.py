@@ -1,4 +1,7 @@
-"""Finds the recorded rollout that a trainer means by its tokens, in a recording that may still grow."""
+"""Finds the recorded rollout that a trainer means by its tokens, in a recording that may still grow.
+
+Equal rollouts go to one rank each, so the ranks also share a list of those that are taken.
+"""
 
 import json
 import sys
@@ -7,7 +10,6 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +29,6 @@ _TELLING_TOKENS = 16
 # Between the engine's machine and the trainer's.
 _CLOCK_SKEW_SECONDS = 5.0
 
-_Key = tuple[Any, ...]
-
 
 @dataclass(frozen=True, slots=True)
 class Recorded:
@@ -45,61 +45,70 @@ class Index:
         self.engine = Engine()
         self.finished = False
         self._recording = recording
-        self._read_frames: set[tuple[str, int]] = set()
+        self._snapshot: Trace | None = None
         self._by_key: defaultdict[int, list[Recorded]] = defaultdict(list)
         self._in_order = deque[Recorded]()
-        self._known: set[tuple[str, int]] = set()
+        self._known: set[tuple[str, int]] = set()  # each one's id and first key
 
     def refresh(self) -> None:
-        """Reads each segment's frame once. A journal is small, and is read every time."""
         trace = Trace(self._recording, salvage=True)
-        for chunk in trace.chunks:
-            frame = (chunk.file, chunk.content[0].offset) if isinstance(chunk.content, tuple) else None
-            if frame not in self._read_frames:
+        for chunk, earlier in zip(trace.chunks, trace.chunk_numbers_in(self._snapshot), strict=True):
+            if earlier is None:
                 self._add(trace.read(chunk))
-            if frame:
-                self._read_frames.add(frame)
-        self.engine, self.finished = trace.engine, not trace.may_grow
+
+        self._snapshot = trace
+        self.engine = trace.engine
+        self.finished = not trace.may_grow
 
     def twins(self, logged: Logged, taken: Container[str]) -> list[Recorded]:
         """The rollouts with the same prompt and completion."""
-        key = ("whole", _digest(logged.rollout.prompt_token_ids), _digest(logged.rollout.token_ids))
+        key = _key("whole", _digest(logged.rollout.prompt_token_ids), _digest(logged.rollout.token_ids))
         # A short answer recurs at every step. One taken rollout is enough to show that it was recorded.
-        if same := self._by_key.get(hash(key)):
+        if same := self._by_key.get(key):
             same[1:] = [recorded for recorded in same[1:] if recorded.id not in taken]
         return self._begun_before(logged, [key])
 
     def near(self, logged: Logged) -> list[Recorded]:
         """Those that differ only in the prompt or in a last token, faults that a comparison should get to see."""
-        prompt, tokens = _digest(logged.rollout.prompt_token_ids), logged.rollout.token_ids
-        keys = [("all but last", prompt, _digest(tokens)), ("whole", prompt, _digest(tokens[:-1]))]
-        return self._begun_before(logged, [*keys, ("completion", _digest(tokens))])
+        prompt = _digest(logged.rollout.prompt_token_ids)
+        tokens = logged.rollout.token_ids
+        keys = [
+            _key("all but last", prompt, _digest(tokens)),
+            _key("whole", prompt, _digest(tokens[:-1])),
+            _key("completion", _digest(tokens)),
+        ]
+        return self._begun_before(logged, keys)
 
-    def _begun_before(self, logged: Logged, keys: list[_Key]) -> list[Recorded]:
-        found = (recorded for key in keys for recorded in self._by_key.get(hash(key), ()))
+    def _begun_before(self, logged: Logged, keys: list[int]) -> list[Recorded]:
+        found = (recorded for key in keys for recorded in self._by_key.get(key, ()))
         return [recorded for recorded in found if recorded.time <= logged.time + _CLOCK_SKEW_SECONDS]
 
     def _add(self, batch: pa.RecordBatch) -> None:
-        plain = (batch[name].to_pylist() for name in ("id", "time", "group", "sampling", "finish_reason"))
+        rows = batch.select(["id", "time", "group", "sampling", "finish_reason"]).to_pylist()
         arrays = (lists_of(batch[name]) for name in ("prompt_token_ids", "token_ids", "logprobs"))
-        for name, time, group, sampling, finish_reason, prompt_ids, tokens, logprobs in zip(
-            *plain, *arrays, strict=True
-        ):
-            if finish_reason == PARTIAL:
+        for row, prompt_ids, token_ids, logprobs in zip(rows, *arrays, strict=True):
+            if row["finish_reason"] == PARTIAL:
                 continue
-            prompt, completion = _digest(prompt_ids), _digest(tokens)
-            keys: list[_Key] = [("whole", prompt, completion), ("all but last", prompt, _digest(tokens[:-1]))]
-            keys += [("completion", completion)] if len(tokens) >= _TELLING_TOKENS else []
+
+            prompt = _digest(prompt_ids)
+            completion = _digest(token_ids)
+            keys = [_key("whole", prompt, completion), _key("all but last", prompt, _digest(token_ids[:-1]))]
+            if len(token_ids) >= _TELLING_TOKENS:
+                keys.append(_key("completion", completion))
+
             # A stop string can shorten a rollout that has been read already.
-            if (name, hash(keys[0])) not in self._known:
-                described = sys.intern(sampling or "{}")
-                self._remember(Recorded(name, time or 0.0, group, described, _sum(logprobs), tuple(map(hash, keys))))
+            if (row["id"], keys[0]) not in self._known:
+                sampling = sys.intern(row["sampling"] or "{}")
+                self._remember(
+                    Recorded(row["id"], row["time"] or 0.0, row["group"], sampling, _sum(logprobs), tuple(keys))
+                )
 
     def _remember(self, recorded: Recorded) -> None:
         self._known.add((recorded.id, recorded.keys[0]))
         self._in_order.append(recorded)
         for key in recorded.keys:
             self._by_key[key].append(recorded)
+
         if len(self._in_order) > REMEMBERED_ROLLOUTS:
             oldest = self._in_order.popleft()
             self._known.remove((oldest.id, oldest.keys[0]))
@@ -124,6 +133,10 @@ def choose(logged: Logged, candidates: list[Recorded], taken: Container[str]) ->
     return min((recorded for recorded in candidates if recorded.id not in taken), key=distance, default=None)
 
 
+def _key(kind: str, *digests: int) -> int:
+    return hash((kind, *digests))
+
+
 def _digest(token_ids: Array) -> int:
     return hash(token_ids.tobytes())
 
@@ -132,11 +145,8 @@ def _sum(logprobs: Array) -> float:
     return float(np.add.reduce(logprobs, dtype=np.float64, where=np.isfinite(logprobs)))
 
 
-# The recorded rollouts that some rank has paired already, so that equal rollouts go to one rank each.
-
-
 class Claims:
-    """A file of ids, one a line, that every rank appends to."""
+    """The recorded rollouts that some rank has paired: a file of ids, one a line, that every rank appends to."""
 
     def __init__(self, trace: Path) -> None:
         self._path = trace / ".claims"
@@ -145,10 +155,10 @@ class Claims:
         self._new: list[str] = []
 
     def __contains__(self, name: object) -> bool:
-        return _line(name) in self._taken
+        return json.dumps(name) in self._taken
 
     def take(self, name: str) -> None:
-        self._new.append(_line(name))
+        self._new.append(json.dumps(name))
         self._taken[self._new[-1]] = None
 
     @contextmanager
@@ -159,12 +169,10 @@ class Claims:
             if len(self._taken) > 4 * REMEMBERED_ROLLOUTS:
                 self._taken = dict.fromkeys(list(self._taken)[-2 * REMEMBERED_ROLLOUTS :])
             self._new = []
+
             yield
+
             # The line break comes first, in case a rank was killed in mid-line.
             file.write("".join(f"\n{line}" for line in self._new))
             file.flush()
             self._read_bytes = file.tell()
-
-
-def _line(name: object) -> str:
-    return json.dumps(name)

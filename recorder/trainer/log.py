@@ -3,6 +3,7 @@
 import atexit
 import json
 import logging
+import math
 import os
 import threading
 import time
@@ -12,10 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
-from rolltape.recorder.trainer.batch import Logged, Tensor, unpad
-from rolltape.recorder.trainer.index import Claims, Index, Recorded, choose
+from rolltape.recorder.trainer.batch import Batch, Logged, Tensor, unpad
+from rolltape.recorder.trainer.index import Claims, Index, choose
 from rolltape.traces.dtypes import dtype_name
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
@@ -57,10 +56,13 @@ class TrainerLog:
         self._writer = TraceWriter(self.path, Engine(name=TRAINER, dtype=dtype_name(str(dtype or "")) or None))
         # Evaluation and filtered groups are recorded but never trained on, which is no divergence.
         manifest.update_manifest(self.path, replay={"mode": TRAINER, "source": str(recording), "subset": True})
-        self._index, self._claims = Index(recording), Claims(self.path)
+
+        self._index = Index(recording)
+        self._claims = Claims(self.path)
         self._waiting = deque[Logged]()
         self._dropped = Counter[str]()
         self._warned: set[str] = set()
+
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rolltape-trainer-log", daemon=True)
         self._thread.start()
@@ -95,13 +97,23 @@ class TrainerLog:
             raise RolltapeError("this TrainerLog is closed. Make a new one.")
         if weight_version is not None and not 0 <= weight_version < 2**31:
             raise RolltapeError(f"weight_version must be from 0 to {2**31 - 1}, not {weight_version}.")
-        given = {"input_ids": input_ids, "attention_mask": attention_mask, "completion_mask": completion_mask}
-        given |= {"logprobs": logprobs, "entropies": entropies, "engine_logprobs": engine_logprobs}
-        given |= {"position_ids": position_ids, "cu_seqlens": cu_seqlens, "rewards": rewards}
-        batch = list(unpad(given, last_columns, time.time()))
-        for logged in batch if weight_version is not None else []:
-            logged.rollout.version_starts, logged.rollout.versions = np.array([[0], [weight_version]], np.int32)
-        self._waiting.extend(batch)
+
+        batch = Batch(
+            input_ids,
+            attention_mask,
+            completion_mask,
+            logprobs,
+            entropies=entropies,
+            engine_logprobs=engine_logprobs,
+            position_ids=position_ids,
+            rewards=rewards,
+            cu_seqlens=cu_seqlens,
+            last_columns=last_columns,
+        )
+        unpadded = list(unpad(batch, time.time()))
+        for logged in unpadded:
+            logged.rollout.set_version(weight_version)
+        self._waiting.extend(unpadded)
 
     def close(self) -> None:
         """Waits a few seconds at most for the recorder to catch up. Runs by itself when the process exits."""
@@ -110,9 +122,11 @@ class TrainerLog:
         self._closing.set()
         atexit.unregister(self.close)
         self._thread.join()
+
         while self._waiting:
             self._pair(CLOSING_SECONDS)
             time.sleep(TICK_SECONDS if self._waiting else 0)
+
         try:
             self._writer.close()
         except OSError as error:
@@ -141,37 +155,45 @@ class TrainerLog:
             if now - self._waiting[0].time <= patience:
                 return
             self._warn("unreadable", f"{str(error).rstrip('.')}. Check that this machine can read the recording.")
+
         batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        stored, dropped, later = self._writer.stored, Counter[str](), []
+        later: list[Logged] = []
+        dropped = Counter[str]()
+        stored_before = self._writer.stored
         try:
             with self._claims.exclusively():
                 for logged in batch:
-                    age = float("inf") if self._index.finished and self._closing.is_set() else now - logged.time
-                    if age < SETTLE_SECONDS or (reason := self._place(logged, last_try=age > patience)) is None:
+                    is_all_there = self._index.finished and self._closing.is_set()
+                    age = math.inf if is_all_there else now - logged.time
+                    if age < SETTLE_SECONDS:
                         later.append(logged)
-                    elif reason:
-                        dropped[reason] += 1
+                    elif reason := self._claim(logged, last_try=age > patience):
+                        if age > patience:
+                            dropped[reason] += 1
+                        else:
+                            later.append(logged)
             self._store()
         except (OSError, RolltapeError) as error:
             # Training goes on. The trace says what it lacks.
             self._warn(FAILED, f"{self.path} lacks rollouts: {FAILED}: {str(error).rstrip('.')}. {_REMEDIES[FAILED]}")
-            dropped[FAILED] += len(batch) - len(later) - dropped.total() - (self._writer.stored - stored)
+            stored = self._writer.stored - stored_before
+            dropped[FAILED] += len(batch) - len(later) - dropped.total() - stored
+
         self._waiting.extendleft(reversed(later))
-        self._count(dropped)
+        self._count(+dropped)
 
-    def _place(self, logged: Logged, last_try: bool) -> str | None:
-        """Returns "" once it is paired, why it never will be, or None to try again later."""
+    def _claim(self, logged: Logged, last_try: bool) -> str | None:
+        """Writes it under the id of the recorded rollout that it means, or returns why there is none."""
         twins = self._index.twins(logged, self._claims)
-        recorded = choose(logged, twins or (self._index.near(logged) if last_try else []), self._claims)
-        if recorded:
-            self._claims.take(recorded.id)
-            self._write(logged, recorded)
-            return ""
-        return (REPEATED if twins else UNRECORDED) if last_try else None
+        candidates = self._index.near(logged) if last_try and not twins else twins
+        recorded = choose(logged, candidates, self._claims)
+        if not recorded:
+            return REPEATED if twins else UNRECORDED
 
-    def _write(self, logged: Logged, recorded: Recorded) -> None:
+        self._claims.take(recorded.id)
         sampling = json.loads(recorded.sampling)
         self._writer.add(replace(logged.rollout, id=recorded.id, group=recorded.group, sampling=sampling))
+        return None
 
     def _store(self) -> None:
         self._writer.flush()
@@ -181,9 +203,9 @@ class TrainerLog:
             self._writer.write_description()
 
     def _count(self, dropped: Counter[str]) -> None:
-        for reason in +dropped:
+        for reason in dropped:
             self._warn(reason, f"{self.path} lacks rollouts: {reason}. {_REMEDIES[reason]}")
-        if +dropped:
+        if dropped:
             self._dropped += dropped
             with suppress(OSError):
                 self._writer.write_dropped(dict(self._dropped))
@@ -203,6 +225,7 @@ def _find(recording: str | os.PathLike[str] | None) -> Path:
         path = Path(os.environ["ROLLTAPE_RECORD"]).expanduser().absolute()
         manifest.create_trace(path)
         return path
+
     if not manifest.is_trace(Path(recording)):
         raise RolltapeError(f"there is no trace at {recording}. Start the recording first, on a shared file system.")
     return Path(recording).absolute()

@@ -3,6 +3,7 @@
 import errno
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pytest
 
 from rolltape.analysis.compare import compare
 from rolltape.recorder.trainer import log as trainer_log
+from rolltape.recorder.trainer.index import choose
 from rolltape.recorder.trainer.log import TrainerLog
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
@@ -80,17 +82,31 @@ def test_an_equal_completion_of_another_step_is_not_taken(tmp_path):
     assert paired(tmp_path) == ["step0", "step2"]
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 def test_logging_before_the_recorder_has_written(tmp_path, monkeypatch):
+    def noting_misses(*arguments):
+        if (found := choose(*arguments)) is None:
+            missed.set()
+        return found
+
+    missed = threading.Event()
+    monkeypatch.setattr(trainer_log, "choose", noting_misses)
     monkeypatch.setenv("ROLLTAPE_RECORD", str(tmp_path / "run"))
     with TrainerLog() as log, TraceWriter(tmp_path / "run", Engine()) as recorder:
         for step in range(2):
+            missed.clear()
             log.add(*padded([make_rollout(step)]))
-            time.sleep(0.1)
+            wait_until(missed.is_set)
+
             recorder.add(make_rollout(step))
             recorder.flush()
-            deadline = time.monotonic() + 60
-            while len(paired(tmp_path / "run")) <= step and time.monotonic() < deadline:
-                time.sleep(0.02)
+            wait_until(lambda step=step: len(paired(tmp_path / "run")) > step)
         assert paired(tmp_path / "run") == ["r0", "r1"]
 
 
@@ -133,9 +149,8 @@ def test_a_warning_comes_once_and_says_what_to_do(tmp_path, monkeypatch, caplog)
     with TrainerLog(tmp_path) as log:
         for step in range(3):
             log.add(*padded([make_rollout(step)]))
-            deadline = time.monotonic() + 60
-            while sum(Trace(log.path).dropped.values()) <= step and time.monotonic() < deadline:
-                time.sleep(0.02)
+            # With salvage, since the counts are overwritten in place and may be read half-written.
+            wait_until(lambda step=step: sum(Trace(log.path, salvage=True).dropped.values()) > step)
     assert Trace(log.path).dropped == {trainer_log.FAILED: 3}
     [warning] = caplog.messages
     assert "No space left on device. Make room" in warning
@@ -217,3 +232,11 @@ assert not {{"torch", "duckdb", "textual", "typer", "orjson"}} & sys.modules.key
     subprocess.run([sys.executable, "-c", program], check=True)
     assert paired(tmp_path) == ["r0"]
     assert Trace(tmp_path / "trainer").finished
+
+
+def test_the_plugin_does_not_import_it():
+    program = """
+import sys, rolltape.recorder.plugin, rolltape.recorder.vllm.recording, rolltape.recorder.writing.writer
+assert "rolltape.recorder.trainer" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

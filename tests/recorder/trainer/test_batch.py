@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolltape.recorder.trainer.batch import unpad
+from rolltape.recorder.trainer.batch import Batch, unpad
 from rolltape.replayer.environments import prepare
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
@@ -73,9 +73,8 @@ def layouts(prompts, responses, masks):
     return found
 
 
-def logged(*arguments, last_columns=False, **more):
-    tensors = dict(zip(["input_ids", "attention_mask", "completion_mask", "logprobs"], arguments, strict=True))
-    return [found.rollout for found in unpad(tensors | more, last_columns, 0.0)]
+def logged(*tensors, **more):
+    return [found.rollout for found in unpad(Batch(*tensors, **more), 0.0)]
 
 
 @given(EPISODES)
