@@ -11,6 +11,7 @@ from pathlib import Path
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 sys.path.append(os.environ["BENCHMARK_PACKAGES"])  # for orjson, which vLLM does not bring
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support" / "programs"))
 
 import orjson
 from kills import kill_at_random

@@ -19,7 +19,7 @@ from rolltape.recorder.vllm.settings import describe
 from rolltape.recorder.vllm.weights import WeightVersions, describe_adapter
 from rolltape.recorder.worker.rpc import WorkerReport
 from rolltape.recorder.writing.queue import CLOSE_SECONDS, WriteQueue
-from rolltape.recorder.writing.writer import OpenRollout, StepOutput
+from rolltape.recorder.writing.writer import OpenRollout, copy_step
 from rolltape.traces.engine import Event
 from rolltape.traces.format.journal import End
 
@@ -125,7 +125,7 @@ class Recording:
             self._cut_short(refusal)
             return
 
-        step = StepOutput.copy_of(handles, version, token_ids, logprobs, ranks if self._options.top_k else None)
+        step = copy_step(handles, version, token_ids, logprobs, ranks if self._options.top_k else None)
         handle_bytes = 8 if handles is self._last_handles else _NEW_HANDLE_BYTES
         self._last_handles = handles
         self.queue.put(step, 2 * len(step.token_ids) + handle_bytes * len(handles))
@@ -138,7 +138,8 @@ class Recording:
         rollout = self.open_rollouts.pop(handle, None)
         if not rollout:
             return
-        self.start(rollout, cached_tokens=None)
+        if not rollout.started:
+            self.start(rollout, cached_tokens=None)
 
         end = End(rollout.key, length, rollout.finish_reason or reason, rollout.preempted_at)
         self.queue.put(end)
@@ -198,7 +199,7 @@ class Recording:
         self.open_rollouts.clear()
 
     def _convert_prompt(self, token_ids: Sequence[int]) -> _Prompt:
-        packed = struct.pack(f"{len(token_ids)}i", *token_ids)
+        packed = struct.Struct(f"{len(token_ids)}i").pack(*token_ids)
         group = hashlib.sha256(packed).hexdigest()[:16]
         # By prompt, so that a group is kept or left out whole, on every engine alike.
         is_kept = int(group, 16) < self._options.rate * 2**64

@@ -164,14 +164,17 @@ class V1Recorder(Recorder):
                 recording.weights.after_step()
             if self._finished:
                 self._record_ends()
-            recording.flush_if_idle()
+            if not recording.open_rollouts:
+                recording.flush_if_idle()
         except Exception as error:
             recording.fail(error)
         return replies
 
     def _record_tokens(self, replies: Any, scheduled: Any, sampled: Any) -> None:
         replies = replies.values() if isinstance(replies, dict) else (replies,)
-        replied = sum(len(reply.outputs) for reply in replies)
+        replied = 0
+        for reply in replies:
+            replied += len(reply.outputs)
         if not replied or sampled.logprobs is None:
             if any(name in self.recording.open_rollouts for name, _ in _delivered(replies)):
                 raise NotImplementedError("the engine computed no logprobs for a recorded request")

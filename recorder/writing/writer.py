@@ -6,11 +6,11 @@ So it only copies bytes, and all that can wait is done here, in batches.
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, repeat
 from math import ceil
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -26,6 +26,7 @@ from rolltape.traces.writer import BATCH_TOKENS, LiveWriter
 FINISHING_FILE = ".finishing"
 
 _read_start = attrgetter(*Start._fields)
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _NOT_RECORDED = -1
 # The sampled token, the top-k, and a forced replay's extra column.
 _WIDEST_STEP = MAX_TOP_K + 2
@@ -68,20 +69,15 @@ class StepOutput(Struct, gc=False):
     logprobs: bytes  # float32, in the same shape
     ranks: bytes | None  # int32 [rows]
 
-    @classmethod
-    def copy_of(cls, handles: Sequence[Hashable], version: int, token_ids: Any, logprobs: Any, ranks: Any) -> Self:
-        """From lists, or from arrays of any dtype, whose memory the engine may reuse or share."""
-        token_ids, logprobs = np.asarray(token_ids), np.asarray(logprobs)
-        if token_ids.size > _WIDEST_STEP * len(handles):
-            token_ids, logprobs = token_ids[:, : MAX_TOP_K + 1], logprobs[:, : MAX_TOP_K + 1]
 
-        return cls(
-            handles,
-            version,
-            np.asarray(token_ids, np.int32).tobytes(),
-            np.asarray(logprobs, np.float32).tobytes(),
-            None if ranks is None else np.asarray(ranks, np.int32).tobytes(),
-        )
+def copy_step(handles: Sequence[Hashable], version: int, token_ids: Any, logprobs: Any, ranks: Any) -> StepOutput:
+    """From lists, or from arrays of any dtype, whose memory the engine may reuse or share."""
+    token_ids, logprobs = np.asarray(token_ids, _INT32), np.asarray(logprobs, _FLOAT32)
+    if token_ids.size > _WIDEST_STEP * len(handles):
+        token_ids, logprobs = token_ids[:, : MAX_TOP_K + 1], logprobs[:, : MAX_TOP_K + 1]
+    if ranks is not None:
+        ranks = np.asarray(ranks, _INT32).tobytes()
+    return StepOutput(handles, version, token_ids.tobytes(), logprobs.tobytes(), ranks)
 
 
 # None of these may hold one of vLLM's or torch's classes.
@@ -101,7 +97,7 @@ class StepBatch:
         self._starts: list[OpenRollout] = []
         self._steps: list[StepOutput] = []
         self._ends: list[End] = []
-        self._row_keys: list[int] = []
+        self._row_keys: list[Array] = []
 
     def __bool__(self) -> bool:
         return bool(self._starts or self._steps or self._ends)
@@ -116,7 +112,8 @@ class StepBatch:
                 self._handle_of[item.key] = item.handle
             case StepOutput():
                 self._steps.append(item)
-                self._row_keys += [self._key_of.get(handle, _NOT_RECORDED) for handle in item.handles]
+                keys = map(self._key_of.get, item.handles, repeat(_NOT_RECORDED))
+                self._row_keys.append(np.fromiter(keys, np.int32, len(item.handles)))
             case End():
                 self._ends.append(item)
                 if item.key in self._handle_of:
@@ -132,7 +129,7 @@ class StepBatch:
         if not self._steps:
             return Steps(starts, prompts, self._ends[:])
 
-        keys = np.array(self._row_keys, np.int32)
+        keys = np.concatenate(self._row_keys)
         order = keys.argsort(kind="stable")
         order = order[keys[order] != _NOT_RECORDED]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rolltape.recorder.options import RecordOptions
 from rolltape.recorder.writing.queue import WriteQueue
-from rolltape.recorder.writing.writer import OpenRollout, StepOutput
+from rolltape.recorder.writing.writer import OpenRollout, copy_step
 from rolltape.traces.format.journal import End
 from rolltape.traces.reader import Trace
 
@@ -26,7 +26,7 @@ def start(key, top_k=0):
 
 
 def step_of(keys, version, token_ids, logprobs):
-    return StepOutput.copy_of(list(keys), version, token_ids, logprobs, None)
+    return copy_step(list(keys), version, token_ids, logprobs, None)
 
 
 def feed(queue, batch=32):
