@@ -35,10 +35,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+
     try:
         code = _run()
     except OSError as error:  # not even the message could be written
         code = _CLOSED_PIPE if isinstance(error, BrokenPipeError) else _ERROR
+
     # What a stream could not take would fail again as Python exits, and change the code.
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
@@ -70,6 +72,7 @@ def _run() -> int | str | None:
 def _dispatch() -> int | str | None:
     command = typer.main.get_command(app)
     mend(command)
+
     streams = sys.stdout, sys.stderr
     try:
         command(prog_name="rolltape")

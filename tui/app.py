@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from rich.text import Text
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import Container
@@ -26,7 +25,7 @@ from rolltape.tui.panes.settings import SettingsPane
 from rolltape.tui.panes.sql import SqlPane
 from rolltape.tui.panes.tokens import TokensPane
 from rolltape.tui.widgets.bars import opening_progress, status_bar, tab_bar
-from rolltape.tui.widgets.canvas import Canvas, styled
+from rolltape.tui.widgets.canvas import Canvas, Line
 from rolltape.tui.widgets.palette import themes
 
 _PANES: dict[str, type[Pane]] = {
@@ -95,7 +94,7 @@ class Browser(App[RolltapeError]):
         self._mounting = asyncio.Lock()
 
         self._tabs = Canvas(self._draw_tabs, "tabs", background="panel")
-        self._waiting = Canvas(lambda width: opening_progress(running_tasks(self)), "waiting")
+        self._waiting = Canvas(lambda width: opening_progress(running_tasks(self), width), "waiting")
         self._body = Container(self._waiting, id="panes")
         self._status = Canvas(self._draw_status, "status", background="panel")
 
@@ -223,17 +222,17 @@ class Browser(App[RolltapeError]):
     def _show_progress(self) -> None:
         (self._status if self.session else self._waiting).redraw()
 
-    def _draw_tabs(self, width: int) -> list[Text]:
-        state = Text()
+    def _draw_tabs(self, width: int) -> list[Line]:
+        state = Line()
         if self.session and self.session.live:
-            state = styled(("● live ", "good") if self._following else ("○ paused ", "muted"))
+            state = Line(("● live ", "good") if self._following else ("○ paused ", "muted"))
         elif self.session and self.session.comparison:
-            state = styled(badge(self.session.comparison.verdict))
+            state = Line(badge(self.session.comparison.verdict))
 
         titles = [pane.TITLE for pane in _PANES.values()]
         return [tab_bar(titles, self._current, state, width)]
 
-    def _draw_status(self, width: int) -> list[Text]:
+    def _draw_status(self, width: int) -> list[Line]:
         if pane := self._panes.get(self._current):
             return [status_bar(pane.keys(), running_tasks(self), width)]
         return [status_bar({}, [], width)]

@@ -7,15 +7,15 @@ from string import Template
 
 import pyarrow.compute as pc
 from rich.style import Style
-from rich.text import Text
 
 from rolltape.analysis.summary import Summary
-from rolltape.traces.text import counted, printable_lines
+from rolltape.traces.text import counted, printable, printable_lines
 from rolltape.tui.model import overview
 from rolltape.tui.model.formatting import MISSING, number
 from rolltape.tui.model.plots import Bars, Curves, Plot, comparison_plots
 from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
+from rolltape.tui.widgets.canvas import Line
 from rolltape.tui.widgets.inspector import inspect_token, legend
 from rolltape.tui.widgets.palette import COLOURS, Colours, roles
 
@@ -74,14 +74,9 @@ def _row(cells: list[str], kind: str = "td") -> Html:
     return _tag("tr", *[_tag(kind, cell) for cell in cells])
 
 
-def _spans(text: Text) -> Iterator[str]:
+def _spans(line: Line) -> list[Html]:
     """What was drawn for the terminal, with its roles as classes."""
-    done = 0
-    for start, end, role in text.spans:
-        yield text.plain[done:start]
-        yield _tag("span", text.plain[start:end], class_=role)
-        done = end
-    yield text.plain[done:]
+    return [_tag("span", printable(text), class_=role) for text, role, _ in line.pieces]
 
 
 def _css(colours: Colours) -> str:
@@ -159,8 +154,9 @@ def _worst_rollouts(session: Session, most: int) -> Iterator[Html]:
             "summary", _tag("b", view.id), _tag("span", status.text, class_=status.role), _tag("small", view.facts())
         )
 
-        inspector = Text("\n").join(inspect_token(view, view.opening, _INSPECTOR_WIDTH))
-        columns = [_tag("div", *_excerpt(view)), _tag("pre", *_spans(inspector), class_="inspector")]
+        lines = inspect_token(view, view.opening, _INSPECTOR_WIDTH)
+        inspector = [part for line in lines for part in (*_spans(line), "\n")]
+        columns = [_tag("div", *_excerpt(view)), _tag("pre", *inspector, class_="inspector")]
 
         unfolded = {"open": ""} if rank < _UNFOLDED_ROLLOUTS else {}
         yield _tag("details", title, _tag("div", *columns, class_="rollout"), **unfolded)

@@ -86,11 +86,13 @@ def progress_bar(label: str, unit: str = "tokens") -> Iterator[Callable[[int, in
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
+
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
     counts = TextColumn(f"{{task.completed:,.0f}} {unit}, {{task.fields[rate]:,.0f}}/s")
     columns = [TextColumn(label, markup=False), BarColumn(), counts, TimeRemainingColumn()]
+
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None, rate=0)
         yield lambda done, total: bar.update(task, completed=done, total=total, rate=bar.tasks[0].speed or 0)

@@ -42,6 +42,7 @@ def run(
 
     if tokenizer and Path(tokenizer).resolve() == output.resolve():
         raise RolltapeError(f"{output} is the tokenizer to read. Choose another path.")
+
     with (
         new_file(output, force) as draft,
         reading(baseline, salvage) as one,
@@ -52,6 +53,7 @@ def run(
         with progress_bar("comparing") as progress:
             session = Session.open(one, other, vocabulary, progress, control=trusted, epsilon=epsilon, free=free)
         draft.write_text(render_report(session, rollouts), encoding="utf-8")
+
     with_text = quotes_text(session, rollouts)
     warn(session.warnings(with_text))
     say(f"Wrote {output}. It quotes the traces' {'text and ' * with_text}settings: read it before you share it.")

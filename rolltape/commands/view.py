@@ -42,6 +42,7 @@ def run(
     if candidate is None and (live := Trace(baseline, salvage)).may_grow:
         browse(live, None, tokenizer, theme.value)
         return
+
     with (
         reading(baseline, salvage) as one,
         reading_if_given(candidate, salvage) as other,

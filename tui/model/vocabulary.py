@@ -40,6 +40,7 @@ class Vocabulary:
         ids = np.asarray(token_ids, np.int64)
         if self.table is None:
             return _numbered(ids, "", " ")
+
         known = self.table.take(pa.array(ids, mask=(ids < 0) | (ids >= len(self.table))))
         return pc.coalesce(known, _numbered(ids, "⟨", "⟩")) if known.null_count else known
 
@@ -69,6 +70,7 @@ def named_vocabulary(name: str) -> Vocabulary:
         return _read(path)
     if os.path.isdir(name):  # noqa: PTH112 - unlike Path's, it takes any text
         raise RolltapeError(f"{name} has {_NONE_READABLE}. {_CONVERT}.")
+
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -90,6 +92,7 @@ def vocabulary_of(engines: list[Engine]) -> Vocabulary:
     names = [name for engine in engines for name in (engine.tokenizer, engine.model) if name]
     why = f"The tokenizer of {names[0]} is not on this machine" if names else "The trace names no model"
     remedy = "Pass --tokenizer with a hub name or a path"
+
     if path := next(filter(None, map(_tokenizer_here, names)), None):
         try:
             return _read(path)
@@ -97,6 +100,7 @@ def vocabulary_of(engines: list[Engine]) -> Vocabulary:
             why = f"{path} cannot be read"
     elif other := next((name for name in names if _file_here(name, "tokenizer_config.json", *_UNREAD)), None):
         why, remedy = f"{other} has {_NONE_READABLE}", _CONVERT
+
     return Vocabulary(hint=printable(f"{why}, so tokens are shown as ids. {remedy}."))
 
 
@@ -133,9 +137,11 @@ def _from_tokenizer_json(path: Path) -> dict[int, bytes]:
     vocab = tokenizer["model"]["vocab"]
     # Unigram models list (token, score) pairs in the order of their ids.
     ids = vocab if isinstance(vocab, dict) else {entry[0]: number for number, entry in enumerate(vocab)}
+
     is_byte_level = "ByteLevel" in json.dumps(tokenizer["decoder"])
     to_bytes = _from_byte_level if is_byte_level else _from_sentencepiece
     pieces = {number: to_bytes(token) for token, number in ids.items()}
+
     for added in tokenizer["added_tokens"]:
         # Gemma's runs of spaces are added tokens. In a marker, such as <｜end▁of▁text｜>, the ▁ is part of its name.
         is_spaces = not is_byte_level and not added["content"].strip("▁")

@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen
 
 from rolltape.tui.panes.pane import Keys
-from rolltape.tui.widgets.canvas import Canvas, hanging, paragraph, ruled
+from rolltape.tui.widgets.canvas import Canvas, Line, hanging, paragraph, ruled
 
 _EVERYWHERE = {
     "1 to 5": "go to a screen",
@@ -42,6 +42,6 @@ class Help(ModalScreen[None]):
     def _draw(self, width: int) -> Group:
         parts: list[RenderableType] = []
         for title, meanings in self._sections.items():
-            rows = [((key.ljust(17), "key"), paragraph(meaning)) for key, meaning in meanings.items()]
-            parts += ["", ruled(title, "heading", width), hanging(rows)]
+            rows = [(Line((key, "key")), paragraph(meaning)) for key, meaning in meanings.items()]
+            parts += ["", ruled(Line((title, "heading")), width), hanging(rows, 17)]
         return Group(*parts[1:])

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from rich.console import Group, RenderableType
 from rich.constrain import Constrain
-from rich.rule import Rule
 from rich.table import Column, Table
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -21,7 +20,7 @@ from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
 from rolltape.tui.model.tasks import TaskSlot
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.widgets.canvas import Canvas, Unwrapped, beside, clickable, fit, hanging, paragraph, styled
+from rolltape.tui.widgets.canvas import Canvas, Line, beside, fit, hanging, paragraph, ruled
 from rolltape.tui.widgets.charts import GAP, draw_plots
 from rolltape.tui.widgets.token_text import excerpt
 
@@ -114,8 +113,8 @@ class OverviewPane(Pane):
         traces = self.session.traces
 
         if summary := self._summary:
-            badge = styled(overview.badge(summary.verdict), " ")
-            yield hanging([(badge, paragraph(overview.headline(summary), "heading"))])
+            badge = Line(overview.badge(summary.verdict), " ")
+            yield hanging([(badge, paragraph(overview.headline(summary), "heading"))], badge.width)
         elif (trace := traces["trace"]).rollout_count:
             size = f"{counted(trace.rollout_count, 'rollout')}, {counted(trace.token_count, 'token')}."
             yield paragraph(size, "heading")
@@ -125,11 +124,11 @@ class OverviewPane(Pane):
 
         title_width = max(len(trace.engine.title) for trace in traces.values()) + 2
         for side, trace in traces.items():
-            line = styled((side.ljust(11), "muted"), trace.engine.title.ljust(title_width))
-            facts = fit(overview.engine_facts(trace.engine), max(width - line.cell_len, 0))
-            yield Unwrapped([styled(line, (facts, "muted"))])
+            line = Line((side.ljust(11), "muted"), trace.engine.title.ljust(title_width))
+            facts = fit(overview.engine_facts(trace.engine), max(width - line.width, 0))
+            yield Line(line, (facts, "muted"))
 
-        yield hanging((("! ", "lower"), paragraph(warning, "lower")) for warning in self.session.warnings())
+        yield _bullets(("!", "lower"), self.session.warnings(), "lower")
         yield ""
 
     def _body(self, width: int) -> Parts:
@@ -141,43 +140,44 @@ class OverviewPane(Pane):
             left_width = width - _METRICS_WIDTH - GAP
 
             columns = Table.grid(Column(width=left_width), Column(width=GAP), Column(width=_METRICS_WIDTH))
-            figures = Group(*_metrics(summary, _METRICS_WIDTH), Unwrapped(draw_plots(bars, _METRICS_WIDTH)))
+            figures = Group(*_metrics(summary, _METRICS_WIDTH), *draw_plots(bars, _METRICS_WIDTH))
             columns.add_row(Group(*self._explanation(summary, left_width)), "", figures)
             yield columns
         elif summary:
             yield from self._explanation(summary, width)
             yield from _metrics(summary, width)
 
-        yield Unwrapped(draw_plots(plots, width))
+        yield from draw_plots(plots, width)
 
     def _explanation(self, summary: Summary, width: int) -> Parts:
         if self._worst and self._worst.notes:
             yield from self._where(self._worst, width)
 
         if summary.verdict == "diverged":
-            yield from self._why()
+            yield from self._why(width)
 
         if findings := overview.findings(summary):
-            yield _heading("Findings")
-            yield hanging((("• ", "muted"), paragraph(finding)) for finding in findings)
+            yield _heading("Findings", width)
+            yield _bullets(("•", "muted"), findings)
             yield ""
 
     def _where(self, worst: RolloutView, width: int) -> Parts:
         # On a small screen the cause must stay in sight.
         height = 10 if self.app.size.height >= 36 else 4
 
-        yield _heading("Where", f"the worst rollout, {worst.id}")
-        yield Unwrapped([clickable(line, "open_first") for line in excerpt(worst, width, height)])
+        yield _heading("Where", width, f"the worst rollout, {worst.id}")
+        for line in excerpt(worst, width, height):
+            yield line.on_click("open_first")
         yield ""
 
-    def _why(self) -> Parts:
-        yield _heading("Why")
+    def _why(self, width: int) -> Parts:
+        yield _heading("Why", width)
 
         for index, cause in enumerate(self._causes):
-            code = clickable(styled((cause.code, "key")), f"open_cause({index})")
-            yield styled(code, (f"  {overview.cause_facts(cause)}", "muted"))
-            yield hanging([("  ", paragraph(cause.evidence))])
-            yield hanging([(("  Fix: ", "heading"), paragraph(cause.fix, "good"))])
+            code = Line((cause.code, "key")).on_click(f"open_cause({index})")
+            yield Line(code, (f"  {overview.cause_facts(cause)}", "muted"))
+            yield hanging([(Line(), paragraph(cause.evidence))], 2)
+            yield hanging([(Line(("  Fix:", "heading")), paragraph(cause.fix, "good"))], 7)
             yield ""
 
         if isinstance(self.diagnosis, Diagnosis):
@@ -187,20 +187,23 @@ class OverviewPane(Pane):
         yield ""
 
 
-def _heading(title: str, remark: str = "") -> Rule:
-    words = styled((title, "heading"), (remark and f"  {remark}", "muted"))
-    return Rule(words, style="rule", align="left")
+def _heading(title: str, width: int, remark: str = "") -> Line:
+    return ruled(Line((title, "heading"), (remark and f"  {remark}", "muted")), width)
+
+
+def _bullets(mark: tuple[str, str], texts: list[str], role: str = "") -> Table:
+    return hanging([(Line(mark), paragraph(text, role)) for text in texts], 2)
 
 
 def _metrics(summary: Summary, width: int) -> Parts:
     lines = [
-        styled((row.title.ljust(21), "muted"), (row.value.rjust(8), "heading"), (f"  {row.interval}", "muted"))
+        Line((row.title.ljust(21), "muted"), (row.value.rjust(8), "heading"), (f"  {row.interval}", "muted"))
         for row in overview.metric_rows(summary)
     ]
     if width >= 2 * _METRICS_WIDTH + GAP:
         half = ceil(len(lines) / 2)
         lines = beside([lines[:half], lines[half:]], (width + GAP) // 2)
 
-    yield _heading("Metrics", "with 95% intervals")
-    yield Unwrapped(lines)
+    yield _heading("Metrics", width, "with 95% intervals")
+    yield from lines
     yield ""

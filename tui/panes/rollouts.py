@@ -6,7 +6,6 @@ from functools import partial
 from typing import ClassVar
 
 import pyarrow as pa
-from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.message import Message
@@ -20,7 +19,7 @@ from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
 from rolltape.tui.model.tasks import BackgroundTask, TaskSlot
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.widgets.canvas import Canvas, Drawing, paragraph, styled
+from rolltape.tui.widgets.canvas import Canvas, Drawing, Line, paragraph
 from rolltape.tui.widgets.table import ArrowTable
 from rolltape.tui.widgets.token_text import excerpt
 
@@ -139,7 +138,7 @@ class RolloutsPane(Pane):
         self._previewed = view
         self._preview.redraw()
 
-    def _draw_preview(self, width: int) -> list[Text]:
+    def _draw_preview(self, width: int) -> list[Line]:
         return excerpt(self._previewed, width, self._preview.size.height) if self._previewed else []
 
     # Filtering and sorting.
@@ -231,13 +230,13 @@ class RolloutsPane(Pane):
         if query.text or query.condition:
             count = f"{len(self._table.data):,} of {count}"
 
-        line = styled((count, "heading"))
+        line = Line((count, "heading"))
         if query.text:
-            line += styled((" holding ", "muted"), (query.text, "accent"))
+            line = Line(line, (" holding ", "muted"), (query.text, "accent"))
         if query.condition:
-            line += styled((" where ", "muted"), (query.condition, "accent"))
+            line = Line(line, (" where ", "muted"), (query.condition, "accent"))
         if query.sort_by == "severity" and query.descending:
-            line.append(", worst first", "muted")
+            line = Line(line, (", worst first", "muted"))
         return [line]
 
 

@@ -3,14 +3,13 @@
 from typing import ClassVar
 
 import pyarrow as pa
-from rich.text import Text
 from textual.app import ComposeResult
 
 from rolltape.traces.text import counted
 from rolltape.tui.model.overview import ABOUT_SETTINGS
 from rolltape.tui.model.session import Session
 from rolltape.tui.panes.pane import Keys, Pane
-from rolltape.tui.widgets.canvas import Canvas, styled
+from rolltape.tui.widgets.canvas import Canvas, Line
 from rolltape.tui.widgets.table import ArrowTable
 
 _EVENTS = """
@@ -63,16 +62,16 @@ class SettingsPane(Pane):
         value_width = (room - name_width) // 2
         self._settings.max_widths = {"name": name_width, "baseline": value_width, "candidate": value_width}
 
-    def _draw_settings_title(self, width: int) -> list[Text]:
+    def _draw_settings_title(self, width: int) -> list[Line]:
         settings = self._settings.data
-        line = styled((counted(len(settings), "setting"), "heading"))
+        line = Line((counted(len(settings), "setting"), "heading"))
 
         if "suspect" in settings.column_names:
             differing = settings["suspect"].to_pylist().count(True)
-            line.append(f", {differing:,} different. {ABOUT_SETTINGS}", "muted")
+            line = Line(line, (f", {differing:,} different. {ABOUT_SETTINGS}", "muted"))
         return [line]
 
-    def _draw_events_title(self, width: int) -> list[Text]:
+    def _draw_events_title(self, width: int) -> list[Line]:
         if events := len(self._events.data):
-            return [styled((counted(events, "event"), "heading"))]
-        return [styled(("No events were recorded.", "muted"))]
+            return [Line((counted(events, "event"), "heading"))]
+        return [Line(("No events were recorded.", "muted"))]

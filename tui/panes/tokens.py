@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
@@ -12,7 +11,7 @@ from rolltape.traces.format.schema import PARTIAL
 from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
 from rolltape.tui.panes.pane import Jump, Keys, Pane
-from rolltape.tui.widgets.canvas import Canvas, spread, styled
+from rolltape.tui.widgets.canvas import Canvas, Line, spread
 from rolltape.tui.widgets.inspector import inspect_token, legend, minimap
 from rolltape.tui.widgets.token_text import TokenText
 
@@ -82,19 +81,19 @@ class TokensPane(Pane):
         if view := self._text.view:
             self.app.copy_to_clipboard(view.vocabulary.text(view.token_ids))
 
-    def _draw_head(self, width: int) -> list[Text]:
+    def _draw_head(self, width: int) -> list[Line]:
         if not (view := self._text.view):
             return []
 
-        title = styled((view.id, "heading"), "  ", view.status(), (f"  {view.facts()}", "muted"))
-        place = styled((self.place_of(view.id), "muted"))
+        title = Line((view.id, "heading"), "  ", view.status(), (f"  {view.facts()}", "muted"))
+        place = Line((self.place_of(view.id), "muted"))
 
         key = legend(compared=bool(view.pair))
         if self.session.vocabulary.hint:
-            key = styled(("No tokenizer, so these are token ids: pass --tokenizer NAME", "lower"))
+            key = Line(("No tokenizer, so these are token ids: pass --tokenizer NAME", "lower"))
 
         return [spread(title, place, width), minimap(view, self._text.cursor, width), key]
 
-    def _draw_inspector(self, width: int) -> list[Text]:
+    def _draw_inspector(self, width: int) -> list[Line]:
         view = self._text.view
         return inspect_token(view, self._text.cursor, width) if view else []

@@ -1,13 +1,18 @@
-"""Drawing with Rich. A style is a role in the palette, and no text is ever read as markup."""
+"""Drawing on the screen. Every style is a role in the palette, and no text is ever read as markup.
+
+Rich lays out whatever wraps. What is drawn again on every key is made of `Line`s, since Rich's Text and Table slow a
+key by a quarter.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import groupby, zip_longest
 from operator import itemgetter
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
+from rich.style import Style
 from rich.table import Column, Table
 from rich.text import Text
 from textual.binding import Binding, BindingType
@@ -16,82 +21,90 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from rolltape.traces.text import printable, printable_lines
-from rolltape.tui.widgets.palette import themed_console
-
-Part = Text | str | tuple[str, str]  # the tuple is text and its role
-Drawing = RenderableType | list[Text]
+from rolltape.tui.widgets.palette import styles_of, themed_console
 
 
-def styled(*parts: Part) -> Text:
-    """One line. Control characters become pictures here, since Rich would drop some and obey others."""
-    line = Text()
-    for part in parts:
-        if isinstance(part, tuple):
-            line.append(printable(part[0]), part[1])
-        else:
-            line.append(printable(part) if isinstance(part, str) else part)
-    return line
+class Line:
+    """Text that is cropped and never wrapped. A part is plain text, text with its role, or another line."""
+
+    def __init__(self, *parts: "str | tuple[str, str] | Line") -> None:
+        # Each is text, its role, and the action that a click on it runs.
+        self.pieces: list[tuple[str, str, str | None]] = []
+
+        for part in parts:
+            if isinstance(part, Line):
+                self.pieces += part.pieces
+            elif isinstance(part, str):
+                self.pieces.append((part, "", None))
+            else:
+                self.pieces.append((*part, None))
+
+    @classmethod
+    def merged(cls, parts: Iterable[tuple[str, str]]) -> Self:
+        """With neighbours of one role joined, which is quicker to draw and to send."""
+        runs = groupby(parts, itemgetter(1))
+        return cls(*[("".join([text for text, _ in run]), role) for role, run in runs])
+
+    @property
+    def width(self) -> int:
+        return sum(cell_len(text) for text, _, _ in self.pieces)
+
+    def on_click(self, action: str) -> Self:
+        """The action runs on the widget that holds the canvas."""
+        self.pieces = [(text, role, action) for text, role, _ in self.pieces]
+        return self
+
+    def segments(self, style_of: Callable[[str], Style]) -> list[Segment]:
+        segments = []
+        for text, role, action in self.pieces:
+            style = style_of(role or "none")
+            if action:
+                style += Style(meta={"@click": ("run_on_parent", (action,))})
+            # The last stop before the terminal, so nothing that a trace says can act on it.
+            segments.append(Segment(text if text.isprintable() else printable(text), style))
+        return segments
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield from self.segments(console.get_style)
+        yield Segment.line()
 
 
-def merged(parts: Iterable[tuple[str, str]]) -> Text:
-    """As `styled`, with neighbours of one role joined, which is quicker to draw and to send."""
-    runs = groupby(parts, itemgetter(1))
-    return styled(*[("".join(text for text, _ in run), role) for role, run in runs])
-
-
-def clickable(line: Text, action: str) -> Text:
-    """The action runs on the widget that holds the canvas."""
-    return line.on(click=("run_on_parent", (action,)))
+Drawing = RenderableType | list[Line]
 
 
 def paragraph(text: str, role: str = "") -> Text:
     return Text(printable_lines(text), role)
 
 
-def hanging(rows: Iterable[tuple[Part, Text]]) -> Table:
+def hanging(rows: Iterable[tuple[Line, Text]], indent: int) -> Table:
     """Paragraphs that wrap to the right of their labels."""
-    grid = Table.grid(Column(no_wrap=True), Column(ratio=1, overflow="fold"), expand=True)
-    for label, text in rows:
-        grid.add_row(styled(label), text)
+    grid = Table.grid(Column(width=indent), Column(ratio=1, overflow="fold"), expand=True)
+    for row in rows:
+        grid.add_row(*row)
     return grid
-
-
-# The rest lays out single lines. The inspector is drawn on every key, and Rich's tables would slow that by a sixth.
 
 
 def fit(text: str, width: int) -> str:
     """Exactly `width` cells, with an ellipsis where text was cut."""
-    text = printable(text)
     if cell_len(text) > width:
         return set_cell_size(text, max(width - 1, 0)) + "…"
     return set_cell_size(text, width)
 
 
-def spread(left: Text, right: Text, width: int) -> Text:
+def spread(left: Line, right: Line, width: int) -> Line:
     """Both ends of one line; the right gives way when there is no room."""
-    gap = width - left.cell_len - right.cell_len
-    return styled(left, " " * gap, right) if gap > 0 else left
+    gap = width - left.width - right.width
+    return Line(left, " " * gap, right) if gap > 0 else left
 
 
-def ruled(title: str, role: str, width: int) -> Text:
-    return styled((title, role), (" " + "─" * (width - cell_len(title) - 1), "rule"))
+def ruled(title: Line, width: int) -> Line:
+    return Line(title, (" " + "─" * (width - title.width - 1), "rule"))
 
 
-def beside(blocks: Iterable[list[Text]], width: int) -> list[Text]:
+def beside(blocks: Iterable[list[Line]], width: int) -> list[Line]:
     """Blocks of lines next to each other, each `width` wide."""
-    rows = zip_longest(*blocks, fillvalue=Text())
-    return [Text().join(line + " " * (width - line.cell_len) for line in row) for row in rows]
-
-
-class Unwrapped:
-    """Lines that are laid out already, for Rich to crop and not to wrap."""
-
-    def __init__(self, lines: list[Text]) -> None:
-        self.lines = lines
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for line in self.lines:
-            yield from line.render(console, end="\n")
+    rows = zip_longest(*blocks, fillvalue=Line())
+    return [Line(*[Line(line, " " * (width - line.width)) for line in row]) for row in rows]
 
 
 class LineView(ScrollView):
@@ -120,18 +133,14 @@ class LineView(ScrollView):
         return max(self.size.height - 2, 1)
 
     @property
-    def painter(self) -> Console:
-        return themed_console(None if self.app.no_color else self.app.theme)
+    def theme_name(self) -> str | None:
+        return None if self.app.no_color else self.app.theme
 
-    def to_strip(self, line: Text | list[Segment], background: str = "none", left: int = 0) -> Strip:
+    def to_strip(self, line: Line | list[Segment], background: str = "none", left: int = 0) -> Strip:
         """The part of a line that is in sight."""
-        console = self.painter
-        base = console.get_style("background") + console.get_style(background)
-        segments = line.render(console) if isinstance(line, Text) else line
-
-        # The last stop before the terminal, so nothing that a trace says can act on it.
-        safe = [Segment(text if text.isprintable() else printable(text), base + style) for text, style, _ in segments]
-        return Strip(safe).crop_extend(left, left + self.size.width, base)
+        styles = styles_of(self.theme_name, background)
+        segments = line.segments(styles.__getitem__) if isinstance(line, Line) else line
+        return Strip(segments).crop_extend(left, left + self.size.width, styles["none"])
 
     def watch_has_focus(self, _has_focus: bool) -> None:
         """No CSS of these depends on focus, and Textual takes some milliseconds to find that out."""
@@ -146,19 +155,22 @@ class Canvas(LineView, can_focus=False):
         self._draw = draw
         self._background = background
         self._lines: list[list[Segment]] = []
+        self._drawn_for = Size(0, 0)
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda theme: self.redraw())
 
     def on_resize(self) -> None:
-        self.redraw()
+        if self._drawn_for != self.scrollable_content_region.size:
+            self.redraw()
 
     def redraw(self) -> None:
-        width = self.scrollable_content_region.width
-        before, self._lines = self._lines, self._drawn(width) if width > 0 else []
+        before = self._lines
+        self._drawn_for = room = self.scrollable_content_region.size
+        self._lines = self._drawn(room.width) if room.width > 0 else []
 
         if self.can_focus:
-            self.virtual_size = Size(width, len(self._lines))
+            self.virtual_size = Size(room.width, len(self._lines))
         for y, (old, new) in enumerate(zip_longest(before, self._lines)):
             if old != new:
                 self.refresh_line(y)
@@ -174,7 +186,10 @@ class Canvas(LineView, can_focus=False):
         await self.app.run_action(action, self.parent)
 
     def _drawn(self, width: int) -> list[list[Segment]]:
-        drawing, console = self._draw(width), self.painter
+        drawing = self._draw(width)
+        styles = styles_of(self.theme_name, self._background)
         if isinstance(drawing, list):
-            return [list(line.render(console)) for line in drawing]
-        return console.render_lines(drawing, console.options.update_width(width), pad=False)
+            return [line.segments(styles.__getitem__) for line in drawing]
+
+        console = themed_console(self.theme_name)
+        return console.render_lines(drawing, console.options.update_width(width), style=styles["none"])

@@ -4,11 +4,10 @@ from itertools import groupby
 from math import ceil
 
 import numpy as np
-from rich.text import Text
 
 from rolltape.traces.columns import Array
 from rolltape.tui.model.plots import Bars, Curve, Curves, Plot
-from rolltape.tui.widgets.canvas import beside, merged, ruled, spread, styled
+from rolltape.tui.widgets.canvas import Line, beside, ruled, spread
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 GAP = 4
@@ -20,7 +19,7 @@ _EMPTY_BRAILLE = 0x2800
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
 
-def draw_plots(plots: list[Plot], width: int) -> list[Text]:
+def draw_plots(plots: list[Plot], width: int) -> list[Line]:
     """The bar charts in one row and the curves in another, folded where they do not fit."""
     most_across = max((width + GAP) // (_NARROWEST + GAP), 1)
     lines = []
@@ -32,15 +31,15 @@ def draw_plots(plots: list[Plot], width: int) -> list[Text]:
         charts = [_chart(plot, each_width - GAP) for plot in group]
 
         for start in range(0, len(charts), across):
-            lines += [*beside(charts[start : start + across], each_width), Text()]
+            lines += [*beside(charts[start : start + across], each_width), Line()]
     return lines
 
 
-def _chart(plot: Plot, width: int) -> list[Text]:
-    title = ruled(plot.title, "heading", width)
+def _chart(plot: Plot, width: int) -> list[Line]:
+    title = ruled(Line((plot.title, "heading")), width)
     if isinstance(plot, Curves) and len(plot.series) > 1:
-        legend = styled(*[(f" ● {curve.name}", curve.role) for curve in plot.series])
-        title = spread(styled((plot.title, "heading")), legend, width)
+        legend = Line(*[(f" ● {curve.name}", curve.role) for curve in plot.series])
+        title = spread(Line((plot.title, "heading")), legend, width)
 
     inner = max(width - _LABEL_WIDTH - 1, 4)
     body = _bars(plot, inner) if isinstance(plot, Bars) else _curves(plot, inner)
@@ -49,13 +48,13 @@ def _chart(plot: Plot, width: int) -> list[Text]:
 
     lines = [title]
     for label, row in zip(labels, body, strict=True):
-        lines.append(styled((label.rjust(_LABEL_WIDTH), "muted"), ("│", "rule"), row))
-    lines.append(styled((f"{margin}└{'─' * inner}", "rule")))
-    lines.append(styled((f"{margin} {_ticks(plot.ticks, inner)}", "muted")))
+        lines.append(Line((label.rjust(_LABEL_WIDTH), "muted"), ("│", "rule"), row))
+    lines.append(Line((f"{margin}└{'─' * inner}", "rule")))
+    lines.append(Line((f"{margin} {_ticks(plot.ticks, inner)}", "muted")))
     return lines
 
 
-def _bars(plot: Bars, width: int) -> list[Text]:
+def _bars(plot: Bars, width: int) -> list[Line]:
     first_bars = np.arange(width) * len(plot.heights) // width
     roles = [f"{plot.roles[bar]}_bar" for bar in first_bars]
     heights = np.maximum.reduceat(plot.heights, first_bars)
@@ -64,11 +63,11 @@ def _bars(plot: Bars, width: int) -> list[Text]:
     lines = []
     for row in reversed(range(_HEIGHT)):
         blocks = [BLOCKS[level] for level in np.clip(eighths - 8 * row, 0, 8)]
-        lines.append(merged(zip(blocks, roles, strict=True)))
+        lines.append(Line.merged(zip(blocks, roles, strict=True)))
     return lines
 
 
-def _curves(plot: Curves, width: int) -> list[Text]:
+def _curves(plot: Curves, width: int) -> list[Line]:
     codes = np.full((_HEIGHT, width), _EMPTY_BRAILLE)
     roles = np.full((_HEIGHT, width), plot.series[0].role, object)
 
@@ -79,7 +78,7 @@ def _curves(plot: Curves, width: int) -> list[Text]:
         roles[cells] = curve.role
 
     codes[codes == _EMPTY_BRAILLE] = ord(" ")
-    return [merged(zip(map(chr, codes[row]), roles[row], strict=True)) for row in range(_HEIGHT)]
+    return [Line.merged(zip(map(chr, codes[row]), roles[row], strict=True)) for row in range(_HEIGHT)]
 
 
 def _dots(curve: Curve, width: int, height: int) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from functools import cache
 
 import rich.theme
 from rich.console import Console
+from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
@@ -111,15 +112,15 @@ def themes() -> list[Theme]:
 
 
 @cache
+def styles_of(theme: str | None, background: str = "none") -> dict[str, Style]:
+    """Each role's whole style on a background, since asking a widget for its own is slow. No theme means NO_COLOR."""
+    described = {"none": "none"} | (roles(COLOURS[theme]) if theme else _PLAIN_ROLES)
+    base = Style.parse(described["background"]) + Style.parse(described[background])
+    return {role: base + Style.parse(style) for role, style in described.items()}
+
+
+@cache
 def themed_console(theme: str | None) -> Console:
-    """Knows each role's style, and takes every string literally. No theme means NO_COLOR."""
-    styles = roles(COLOURS[theme]) if theme else _PLAIN_ROLES
-    return Console(
-        file=io.StringIO(),
-        width=80,
-        height=24,
-        theme=rich.theme.Theme(styles),
-        markup=False,
-        emoji=False,
-        highlight=False,
-    )
+    """Knows each role's style, and takes every string literally."""
+    styles = rich.theme.Theme(styles_of(theme))
+    return Console(file=io.StringIO(), width=80, height=24, theme=styles, markup=False, emoji=False, highlight=False)

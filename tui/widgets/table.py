@@ -13,7 +13,7 @@ from textual.message import Message
 from textual.strip import Strip
 
 from rolltape.tui.model.formatting import table_cell
-from rolltape.tui.widgets.canvas import LineView, fit, styled
+from rolltape.tui.widgets.canvas import Line, LineView, fit
 
 _WIDEST_COLUMN = 60
 _BLOCK_ROWS = 64  # formatted at a time
@@ -126,7 +126,7 @@ class ArrowTable(LineView, can_focus=True):
         if y == 0:
             # An ellipsis says that there are more columns to the right.
             header = fit(self._aligned(self._titles).rstrip(), left + self.scrollable_content_region.width)
-            return self.to_strip(styled((header, "heading")), left=left)
+            return self.to_strip(Line((header, "heading")), left=left)
 
         index = top + y - 1
         if index >= len(self.data):
@@ -134,7 +134,7 @@ class ArrowTable(LineView, can_focus=True):
 
         role = self._roles[index].as_py() if self._roles else ""
         background = "selected" if index == self.cursor and self.has_focus else "none"
-        return self.to_strip(styled((self._aligned(self._cells(index)), role)), background, left)
+        return self.to_strip(Line((self._aligned(self._cells(index)), role)), background, left)
 
     def _load(self, data: pa.Table, titles: dict[str, str] | None) -> None:
         self.data = data

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import numpy as np
 from rich.cells import cell_len
-from rich.text import Text
 from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Size
@@ -14,7 +13,7 @@ from textual.message import Message
 from textual.strip import Strip
 
 from rolltape.tui.model.rollout_view import RolloutView
-from rolltape.tui.widgets.canvas import LineView, fit, merged, ruled, styled
+from rolltape.tui.widgets.canvas import Line, LineView, fit, ruled
 
 _EXCERPT_TOKENS = 1000  # on each side
 _NO_TEXT = range(0)
@@ -27,7 +26,7 @@ class TextLayout:
         """An `excerpt` holds only the text around the first divergence."""
         self.view = view
         self.gutter = len(str(max(view.length - view.origin, 10))) + 2
-        self.rows: list[range | Text] = []
+        self.rows: list[range | Line] = []
 
         self._width = max(width - self.gutter, 12)
         self._half = (self._width - 3) // 2
@@ -41,7 +40,7 @@ class TextLayout:
 
         shown = view.around_opening(_EXCERPT_TOKENS) if excerpt else range(view.length)
         for section in view.sections(shown):
-            self.rows.append(styled(" " * self.gutter, ruled(section.title, "accent", self._width)))
+            self.rows.append(Line(" " * self.gutter, ruled(Line((section.title, "accent")), self._width)))
             self._add_text(view.decoded.wrap(section.tokens, self._width))
 
         if view.fork is not None and view.origin + view.fork <= shown.stop:
@@ -65,9 +64,9 @@ class TextLayout:
         characters = self._text[max(0, min(index, len(self._text) - 1))]
         return self.view.decoded.token_at(self.view.decoded.character_at(characters, column))
 
-    def line(self, row: int, cursor: int = -1) -> Text:
+    def line(self, row: int, cursor: int = -1) -> Line:
         characters, view = self.rows[row], self.view
-        if isinstance(characters, Text):
+        if isinstance(characters, Line):
             return characters
 
         pieces = list(view.decoded.pieces(characters))
@@ -81,11 +80,11 @@ class TextLayout:
         label = str(position) if position >= 0 else ""
         parts = [(label.rjust(self.gutter - 2) + "  ", "muted")]
         parts += [(text, "cursor" if cursor in tokens else view.shade(tokens)) for text, tokens in pieces]
-        line = merged(parts)
+        line = Line.merged(parts)
 
         if view.branch and (theirs := self._branch.get(row)) is not None:
-            line.append(" " * (self.gutter + self._half - line.cell_len) + " │ ", "rule")
-            line.append(fit(view.branch.text[theirs.start : theirs.stop], self._half))
+            divider = " " * (self.gutter + self._half - line.width) + " │ "
+            line = Line(line, (divider, "rule"), fit(view.branch.text[theirs.start : theirs.stop], self._half))
         return line
 
     def _add_text(self, lines: list[range], branch: Sequence[range] = ()) -> None:
@@ -107,18 +106,20 @@ class TextLayout:
         self._text += lines
         self.rows += lines
 
-    def _pointer(self, column: int, note: str) -> Text:
+    def _pointer(self, column: int, note: str) -> Line:
         room = cell_len(note) + 1
         if column + room >= self._width and column >= room:
-            return styled(" " * (self.gutter + column - room), (f"{note} ▲", "key"))
-        return styled(" " * (self.gutter + column), (f"▲ {note}", "key"))
+            return Line(" " * (self.gutter + column - room), (f"{note} ▲", "key"))
+        return Line(" " * (self.gutter + column), (f"▲ {note}", "key"))
 
     def _add_fork(self, tokens: range, most_tokens: int | None) -> None:
         branch = self.view.branch
         assert branch
 
-        left, right = (ruled(f"{side} from the fork", "accent", self._half) for side in ("baseline", "candidate"))
-        self.rows.append(styled(" " * self.gutter, left, ("─┬ ", "rule"), right))
+        left, right = (
+            ruled(Line((f"{side} from the fork", "accent")), self._half) for side in ("baseline", "candidate")
+        )
+        self.rows.append(Line(" " * self.gutter, left, ("─┬ ", "rule"), right))
 
         ours = self.view.decoded.wrap(tokens, self._half)
         theirs = branch.wrap(range(len(branch.starts[:most_tokens]) - 1), self._half)
@@ -133,7 +134,7 @@ def _lines_up_to(lines: list[range], character: int) -> int:
     return bisect_right(lines, character, key=lambda line: line.start)
 
 
-def excerpt(view: RolloutView, width: int, height: int) -> list[Text]:
+def excerpt(view: RolloutView, width: int, height: int) -> list[Line]:
     """The rows around the place where the cursor would open."""
     layout = TextLayout(view, width, excerpt=True)
     opening_row, _ = layout.place(view.opening)
