@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 
 # The tests start Python about a thousand times, and each would compile rolltape anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Ray gives up on its own start sooner than a busy machine needs.
+os.environ.setdefault("RAY_raylet_start_wait_time_s", "120")
 
 
 def pytest_collection_modifyitems(items):
@@ -23,12 +25,13 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Not a fixture, since those of a module or a session start engines before a test's own are set up."""
-    from tests.support.engines import default_variables
+    from tests.support.engines import variables_for_engines
 
     with pytest.MonkeyPatch.context() as patch:
         if item.get_closest_marker("engine"):
-            for name, value in default_variables().items():
-                patch.setenv(name, os.environ.get(name, value))
+            is_stock = item.get_closest_marker("stock_engine") is not None
+            for name, value in variables_for_engines(is_stock).items():
+                patch.setenv(name, value)
         return (yield)
 
 

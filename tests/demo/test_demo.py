@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -37,7 +38,7 @@ def test_the_live_demo(live):
 @pytest.mark.engine
 def test_the_fix_gives_parity_where_float32_attention_runs_in_tf32(live, tmp_path, monkeypatch):
     shutil.copy(PROGRAMS / "ampere.py", tmp_path / "sitecustomize.py")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     baseline = live[0] / "baseline"
     fixed = compare(baseline, replay(baseline, tmp_path / "fixed", engine=V18, settings=FIX))
     assert fixed.verdict == "parity" and fixed.metrics["mean_abs_diff"] > 3e-4
@@ -52,14 +53,3 @@ def test_the_fix_gives_parity_where_float32_attention_runs_in_tf32(live, tmp_pat
 def test_an_engine_replays_its_own_recording_identically(live, name, engine, tmp_path):
     trace = Trace(live[0] / name)
     assert compare(trace, replay(trace, tmp_path / "again", engine=engine)).verdict == "identical"
-
-
-@pytest.mark.engine
-def test_free_replay_repeats_the_seeds_on_one_engine_and_forks_by_chance_on_another(live, tmp_path):
-    baseline = live[0] / "baseline"
-    same = compare(baseline, replay(baseline, tmp_path / "same", engine=V0, mode="free", limit=4))
-    assert (same.summary.tokens, same.metrics["max_abs_diff"] < 1e-4) == (same.candidate.token_count, True)
-    fix = {"logprobs_mode": "processed_logprobs"}
-    other = compare(baseline, replay(baseline, tmp_path / "other", engine=V18, mode="free", limit=4, settings=fix))
-    assert other.verdict == "parity"
-    assert "fork" in [finding.code for finding in other.summary.findings]

@@ -64,6 +64,7 @@ llm.generate(["The sea", "The sky"], SamplingParams(n=2, temperature=0.7, max_to
 
 
 @pytest.mark.engine
+@pytest.mark.stock_engine
 def test_an_upgrade_as_the_readme_and_the_replay_page_tell_it(tmp_path, monkeypatch):
     """As typed, but for the CPU build in place of the official one."""
 

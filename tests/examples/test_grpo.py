@@ -11,7 +11,7 @@ from rolltape.analysis.compare import compare
 from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
 from tests.support import cli
-from tests.support.engines import V32
+from tests.support.engines import V32, on_path
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo"
 
@@ -30,7 +30,7 @@ def test_trl_trains_under_record_and_its_logprobs_pair_up(tmp_path):
     install_beside(prepare(V32).python, tmp_path / "trl")
     run = tmp_path / "run"
     command = ["python", EXAMPLE / "train.py", "--steps", 3]
-    variables = {"PYTHONPATH": str(tmp_path / "trl"), "TORCHDYNAMO_DISABLE": "1"}
+    variables = on_path(tmp_path / "trl") | {"TORCHDYNAMO_DISABLE": "1"}
     done = cli("record", "-o", run, "--engine", V32, "--", *command, env=variables, cwd=tmp_path)
     comparison = compare(run, run / "trainer")
     assert (comparison.verdict, comparison.summary.rollouts, Trace(run / "trainer").dropped) == ("parity", 24, {})

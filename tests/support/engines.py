@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,28 +26,42 @@ OLDER, NEWEST = ("vllm==0.18.1", f"vllm=={OFFICIAL}") if ON_GPU else (V18, V32)
 ON_DEVICE = {"async_scheduling": True, "gpu_memory_utilization": 0.4} if ON_GPU else {"enforce_eager": True}
 
 PROGRAMS = Path(__file__).with_name("programs")
+PLUGINS = Path(__file__).with_name("plugins")
+INDEX_DATE = Path(__file__).with_name("index-date.txt").read_text().strip()
+
 # A separate engine core costs a second import of vLLM; the tests that are about it leave this out.
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # Two workers on whatever cores there are.
 SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
-INDEX_DATE = Path(__file__).with_name("index-date.txt").read_text().strip()
 
+def variables_for_engines(is_stock):
+    """What an engine test adds to its environment."""
+    # uv sees the package index as it was on one day, whatever has been released since.
+    defaults = {"UV_EXCLUDE_NEWER": INDEX_DATE}
 
-def default_variables():
-    """What every engine test runs under, unless the user has set it."""
-    variables = {
-        # uv sees the package index as it was on that day, whatever has been released since.
-        "UV_EXCLUDE_NEWER": INDEX_DATE,
-        # Huge pages, with which torch zeroes a KV cache several times faster.
-        "THP_MEM_ALLOC_ENABLE": "1",
-    }
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
         # An engine's threads spin while they wait for each other, so each worker's engines get one, on its own core.
         cores = sorted(os.sched_getaffinity(0))
         core = cores[int(worker.removeprefix("gw")) % len(cores)]
-        variables |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": str(core)}
-    return variables
+        defaults |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": str(core)}
+
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return variables if is_stock or ON_GPU else variables | on_path(PLUGINS)
+
+
+def on_path(folder):
+    """The variable with which a child process can import from `folder` too."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def write_plugin(folder, name, source):
+    """A vLLM plugin, for a folder on an engine's path. `source` defines `register`."""
+    (folder / f"{name}.py").write_text(source)
+    described = folder / f"{name}-0.dist-info"
+    described.mkdir()
+    (described / "METADATA").write_text(f"Name: {name}\nVersion: 0\n")
+    (described / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
 
 
 def record(folder, engine, program, *options, env=IN_PROCESS, launcher=(), **arguments):
@@ -85,8 +101,11 @@ def details(trace, kind):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, one of which another engine could take before ours has started."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def assert_replays(trace, into, **options):

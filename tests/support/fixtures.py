@@ -1,3 +1,5 @@
+"""Models and environments that the tests of several folders share."""
+
 from functools import cache
 from importlib.metadata import version
 
@@ -5,7 +7,7 @@ import pytest
 
 from rolltape.replayer.environments import prepare
 from rolltape.replayer.environments.installer import uv
-from tests.support.engines import NEWEST, run_unrecorded
+from tests.support.engines import NEWEST, on_path, run_unrecorded
 from tests.support.interpreted import interpreted_environment
 from tests.support.models import write_model
 
@@ -42,6 +44,6 @@ def with_ray(tmp_path_factory):
         target = ["--python", prepare(engine).python, "--target", folder / "packages"]
         uv("pip", "install", *target, *packages, doing="install Ray")
         (folder / "sitecustomize.py").write_text(f"import sys\nsys.path.append({str(folder / 'packages')!r})")
-        return {"PYTHONPATH": str(folder)}
+        return on_path(folder)
 
     return variables

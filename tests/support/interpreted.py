@@ -2,7 +2,7 @@
 
 from rolltape.replayer.environments import prepare
 from rolltape.replayer.environments.installer import uv
-from tests.support.engines import V32
+from tests.support.engines import V32, write_plugin
 
 # vLLM turns Triton off unless it sees a "cpu" back end, and on a CPU it turns asynchronous scheduling off.
 _STAND_IN = """
@@ -15,7 +15,7 @@ import triton.backends
 inactive = types.SimpleNamespace(is_active=lambda: False)
 triton.backends.backends["cpu"] = types.SimpleNamespace(driver=inactive, compiler=None)
 
-def allow_asynchronous_scheduling():
+def register():
     from vllm.platforms.cpu import CpuPlatform
 
     def check(config, original=CpuPlatform.check_and_update_config):
@@ -47,11 +47,6 @@ def interpreted_environment(folder, official=None):
         text = described.read_text().replace(f"Version: {official}", f"Version: {official}+cpu")
         described.unlink()  # it is a hard link into uv's cache
         described.write_text(text)
-    (own / "interpreted_triton.py").write_text(_STAND_IN)
-    (plugin := own / "interpreted_triton-0.dist-info").mkdir()
-    (plugin / "METADATA").write_text("Name: interpreted_triton\nVersion: 0\n")
-    (plugin / "entry_points.txt").write_text(
-        "[vllm.general_plugins]\nasynchronous = interpreted_triton:allow_asynchronous_scheduling\n"
-    )
+    write_plugin(own, "interpreted_triton", _STAND_IN)
     (own / "borrowed.pth").write_text(f"{borrowed}\nimport interpreted_triton\n")
     return folder

@@ -65,6 +65,7 @@ def job(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.stock_engine
 def test_through_a_script_and_uv_run_into_a_python_that_lacks_pyarrow_and_filters_plugins(job, tmp_path):
     engine = prepare(V0).python
     installer.uv("venv", "--python", engine, tmp_path / "venv", doing="create an environment")
@@ -87,6 +88,7 @@ def test_a_script_that_replaces_pythonpath_is_stopped_at_its_start(job, tmp_path
 
 
 @pytest.mark.engine
+@pytest.mark.stock_engine
 def test_a_python_that_is_too_old_is_stopped_at_its_start(tmp_path):
     subprocess.run([sys.executable, "-c", INSTALL_OLD_PYTHON, tmp_path / "old"], check=True)
     command = ["record", "-o", tmp_path / "trace", "--", tmp_path / "old" / "bin" / "python", "-c", LOAD_PLUGINS]

@@ -18,6 +18,8 @@ from tests.support.engines import SHARED_CORES, V18, free_port
 pytestmark = pytest.mark.engine
 
 API_KEY = "hunter2-on-the-command-line"
+# Tokens that take far longer than the test.
+ENDLESS = 200_000
 ASKED = {"model": "tiny", "max_tokens": 6, "seed": 1, "ignore_eos": True, "return_token_ids": True}
 
 
@@ -38,6 +40,7 @@ def served(tmp_path_factory, tiny):
     port = free_port()
     serve = ["vllm", "serve", tiny[0], "--served-model-name", "tiny", "--host", "127.0.0.1", "--port", port]
     serve += ["--api-key", API_KEY, "--enforce-eager", "--dtype", "float32", "--tensor-parallel-size", 2]
+    serve += ["--hf-overrides", json.dumps({"max_position_embeddings": ENDLESS + 100})]
     command = [sys.executable, "-m", "rolltape", "record", "-o", folder / "trace", "--engine", V18, "--", *serve]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | SHARED_CORES)
@@ -50,9 +53,9 @@ def served(tmp_path_factory, tiny):
             "chat": json.load(post(port, "chat/completions", messages=[{"role": "user", "content": "Hi"}]))["choices"],
             "stream": list(chunks(post(port, "completions", prompt="Once", stream=True, logprobs=0))),
         }
-        with post(port, "completions", prompt="Gone", stream=True, max_tokens=4000) as abandoned:
+        with post(port, "completions", prompt="Gone", stream=True, max_tokens=ENDLESS) as abandoned:
             next(chunks(abandoned))
-        with post(port, "completions", prompt="Endless", stream=True, max_tokens=4000) as endless:
+        with post(port, "completions", prompt="Endless", stream=True, max_tokens=ENDLESS) as endless:
             stream = chunks(endless)
             replies["in flight"] = next(stream)["token_ids"]
             while not shows_both_long_requests(Trace(folder / "trace")):

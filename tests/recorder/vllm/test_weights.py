@@ -1,5 +1,7 @@
 """Weight updates under rollouts in flight: recorded at the exact token, and repeated by a replay."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -14,14 +16,21 @@ def by_request(trace):
     return {rollout.request_id.split("-")[0]: rollout for rollout in trace.rollouts()}
 
 
-@pytest.fixture(scope="module", params=[V0, V18])
-def updated(request, tmp_path_factory, tiny):
-    folder = tmp_path_factory.mktemp("updates")
-    return (
-        request.param,
-        folder,
-        *record(folder, request.param, "updates", model=tiny[0], updated=tiny[1], dtype="float32"),
-    )
+@pytest.fixture(scope="module")
+def updated_on(tmp_path_factory, tiny):
+    """From an engine to the folder of its recording, the trace, and what the client received."""
+
+    @cache
+    def recording(engine):
+        folder = tmp_path_factory.mktemp("updates")
+        return folder, *record(folder, engine, "updates", model=tiny[0], updated=tiny[1], dtype="float32")
+
+    return recording
+
+
+@pytest.fixture(params=[V0, V18])
+def updated(request, updated_on):
+    return request.param, *updated_on(request.param)
 
 
 def test_each_way_of_updating_makes_one_version_at_the_exact_token(updated):
@@ -65,9 +74,15 @@ def test_a_replay_repeats_the_updates_and_a_cold_one_shows_the_stale_cache(updat
     assert first == {"early": None, "after the reset": None, "aborted": None} | stale
 
 
-@pytest.mark.parametrize("updated", [V0], indirect=True)
-def test_a_trainer_that_never_had_to_clear_the_cache_meets_a_stale_one_after_upgrading(updated, tiny, tmp_path):
-    trace = updated[2]
+def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(updated_on, tiny, tmp_path):
+    _, trace, _ = updated_on(V18)
+    replayed = replay(trace, tmp_path / "out", engine=V18, where="cached_tokens > 0", weights=tiny)
+    assert replayed.rollout_count == 1
+    assert compare(trace, replayed).metrics["max_abs_diff"] < 1e-3
+
+
+def test_a_trainer_that_never_had_to_clear_the_cache_meets_a_stale_one_after_upgrading(updated_on, tiny, tmp_path):
+    _, trace, _ = updated_on(V0)
     ids = [by_request(trace)[name].id for name in ("early", "cached")]
     options = {"weights": list(map(str, tiny * 2)), "settings": {"logprobs_mode": "processed_logprobs"}, "ids": ids}
     comparison = compare(trace, replay(trace, tmp_path / "upgraded", engine=V18, **options))

@@ -18,8 +18,7 @@ from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
 from tests.replayer.running import wait_for
 from tests.support import cli, cli_json, make_rollout, write_trace
-from tests.support.engines import V0, V18, V32, free_port, record
-from tests.support.models import write_model
+from tests.support.engines import V0, V18, V32, free_port
 
 pytestmark = pytest.mark.engine
 
@@ -119,6 +118,7 @@ def test_a_free_replay_repeats_its_own_engine_and_tells_another_ones_random_numb
     settings = {"logprobs_mode": "processed_logprobs"}
     forked = compare(recording, replay(recording, tmp_path / "forked", engine=V18, mode="free", settings=settings))
     assert forked.verdict == "parity" and forked.summary.tokens < recording.token_count
+    assert "fork" in [finding.code for finding in forked.summary.findings]
     # This build packs its linear weights away, and V0's does not.
     assert "down_proj" in forked.candidate.engine.part_digests == recording.engine.part_digests
 
@@ -128,11 +128,3 @@ def test_a_forced_token_that_the_grammar_forbids_is_a_finding_and_no_crash(tiny_
     baseline = write_trace(tmp_path / "baseline", [rollout], model=str(tiny_model), dtype="float32")
     [replayed] = replay(baseline, tmp_path / "out", engine=V0).rollouts()
     assert np.isneginf(replayed.logprobs).tolist() == [True] + [False] * 19
-
-
-def test_a_selected_rollout_still_meets_the_stale_cache_that_it_read(tmp_path):
-    weights = [write_model(tmp_path / f"version-{seed}", seed) for seed in range(2)]
-    baseline, _ = record(tmp_path, V18, "updates", model=weights[0], updated=weights[1])
-    replayed = replay(baseline, tmp_path / "out", engine=V18, where="cached_tokens > 0", weights=weights)
-    assert replayed.rollout_count == 1
-    assert compare(baseline, replayed).metrics["max_abs_diff"] < 1e-3

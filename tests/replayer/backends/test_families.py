@@ -1,5 +1,6 @@
 """Each kind of model: recorded across an update, replayed with a checkpoint switch, and scored on a fresh engine."""
 
+import os
 import shutil
 
 import numpy as np
@@ -17,6 +18,7 @@ from tests.support.engines import (
     assert_trace_is_what_was_received,
     details,
     record,
+    write_plugin,
 )
 from tests.support.models import change_tensors
 
@@ -108,11 +110,8 @@ def register():
     [(V32, False, None), (V32, True, "the same checkpoint again changed the weights"), (V0, False, "does not redo")],
 )
 def test_a_switch_permutes_as_the_first_load_did(families, tmp_path, monkeypatch, engine, only_once, refusal):
-    (tmp_path / "permuting.py").write_text(f"ONLY_ONCE = {only_once}" + PERMUTING)
-    (plugin := tmp_path / "permuting-0.dist-info").mkdir()
-    (plugin / "METADATA").write_text("Name: permuting\nVersion: 0\n")
-    (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\npermuting = permuting:register\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    write_plugin(tmp_path, "permuting", f"ONLY_ONCE = {only_once}" + PERMUTING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     weights = [str(families / f"dense-{seed}") for seed in (0, 1)]
     ids = {"prompt_token_ids": np.arange(8), "token_ids": np.arange(20)}

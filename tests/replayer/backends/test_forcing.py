@@ -8,40 +8,6 @@ from tests.support.engines import V18, V32
 
 pytestmark = pytest.mark.engine
 
-# The first two stand in for an engine argument of the future, which changes the sampler behind the hooks. The others
-# stand in for models that need a GPU: DeepSeek-V4.1, and one with an FP8 head.
-WORKERS = """
-from types import SimpleNamespace
-
-from vllm.v1.worker.cpu_worker import CPUWorker
-
-
-class Bypassing(CPUWorker):
-    def execute_model(self, scheduled):
-        vars(self.model_runner.sampler).pop("sample", None)
-        return super().execute_model(scheduled)
-
-
-class FeedingItsOwn(CPUWorker):
-    def execute_model(self, scheduled):
-        batch = self.model_runner.input_batch
-        batch.token_ids_cpu[: batch.num_reqs, 1] = 7
-        return super().execute_model(scheduled)
-
-
-class SkippingRows(CPUWorker):
-    def load_model(self):
-        super().load_model()
-        self.model_runner.model_state = SimpleNamespace(decoder_replay_layers=object())
-
-
-class QuantizedHead(CPUWorker):
-    def load_model(self):
-        super().load_model()
-        method = self.model_runner.model.lm_head.quant_method
-        method.__class__ = type("Fp8Method", (type(method),), {})
-"""
-
 
 @pytest.mark.parametrize(
     ("worker", "mode", "settings", "why"),
@@ -52,12 +18,11 @@ class QuantizedHead(CPUWorker):
         ("QuantizedHead", "forced", {"head_dtype": "float32"}, "head is quantized"),
     ],
 )
-def test_an_engine_that_would_mislead_is_refused_at_its_start(tiny, tmp_path, monkeypatch, worker, mode, settings, why):
-    (tmp_path / "workers.py").write_text(WORKERS)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+def test_an_engine_that_would_mislead_is_refused_at_its_start(tiny, tmp_path, worker, mode, settings, why):
+    settings = settings | {"worker_cls": f"planted_workers.{worker}"}
     trace = write_trace(tmp_path / "trace", [make_rollout(0)], model=str(tiny[0]), dtype="float32")
     with pytest.raises(RolltapeError, match=why):
-        replay(trace, tmp_path / "out", engine=V18, mode=mode, settings=settings | {"worker_cls": f"workers.{worker}"})
+        replay(trace, tmp_path / "out", engine=V18, mode=mode, settings=settings)
     assert not (tmp_path / "out").exists()
 
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.engine
 
 # Few at a time, so that rollouts keep ending for as long as the engine runs.
 SETTINGS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 2}
+STALLING = SETTINGS | {"worker_cls": "planted_workers.Stalling"}
 ROLLOUTS, TOKENS = 32, 50
 
 
@@ -29,8 +30,17 @@ def in_one_go(tmp_path_factory, tiny_model):
     return baseline, replayed, seen
 
 
+@pytest.fixture
+def stall(tmp_path, monkeypatch):
+    """While this file exists, an engine under STALLING stops once its first rollouts have ended."""
+    file = tmp_path / "stall"
+    file.touch()
+    monkeypatch.setenv("STALL_WHILE", str(file))
+    return file
+
+
 def command(baseline, out):
-    settings = (f"--set={name}={value}" for name, value in SETTINGS.items())
+    settings = (f"--set={name}={value}" for name, value in STALLING.items())
     return ["replay", baseline.location, "-o", out, "--engine", V18, *settings]
 
 
@@ -50,7 +60,7 @@ def test_a_rollout_that_the_engine_refuses_is_counted_and_progress_is_steady(in_
     assert any(tokens % TOKENS for tokens in seen)
 
 
-def test_the_same_command_resumes_after_each_way_of_being_stopped(in_one_go, tmp_path):
+def test_the_same_command_resumes_after_each_way_of_being_stopped(in_one_go, stall, tmp_path):
     baseline, expected, _ = in_one_go
     out = tmp_path / "out"
     for victim, sent, code in [("driver", signal.SIGINT, 130), ("driver", 9, -9), ("engine", 9, 2)]:
@@ -62,25 +72,28 @@ def test_the_same_command_resumes_after_each_way_of_being_stopped(in_one_go, tmp
             said = driver.communicate()[1]
         assert driver.returncode == code and "Traceback" not in said, said
         assert ("Resuming" in said) == bool(before)
-        wait_for(lambda children=children: are_gone(children), seconds=10)
+        wait_for(lambda children=children: are_gone(children), seconds=60)
     assert whole_rollouts(out) < ROLLOUTS
-    replay(baseline, out, engine=V18, settings=SETTINGS)
+
+    stall.unlink()
+    replay(baseline, out, engine=V18, settings=STALLING)
     assert_equals(out, expected)
 
 
-def test_two_ray_workers_of_which_one_is_lost_give_what_one_process_gives(in_one_go, tmp_path):
+def test_two_ray_workers_of_which_one_is_lost_give_what_one_process_gives(in_one_go, stall, tmp_path):
     baseline, expected, _ = in_one_go
     out = tmp_path / "out"
     with started(*command(baseline, out), "--workers", 2) as driver:
-        wait_for(lambda: whole_rollouts(out))
+        wait_for(lambda: whole_rollouts(out) and len(workers_of(driver)) == 2)
         children = driver.children(recursive=True)
         assert not any("dashboard.py" in word for child in children for word in child.cmdline())
         [lost, _] = workers_of(driver)
         lost.parent().kill()
+        stall.unlink()
         said = driver.communicate()[1]
     assert driver.returncode == 0 and "a Ray worker was lost" in said, said
     assert_equals(out, expected)
-    wait_for(lambda: are_gone(children), seconds=10)
+    wait_for(lambda: are_gone(children), seconds=60)
 
 
 @pytest.mark.crashes

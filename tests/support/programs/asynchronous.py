@@ -16,7 +16,7 @@ from vllm import LLM, SamplingParams
 from vllm.v1.request import RequestStatus
 
 import rolltape
-from rolltape.recorder.writing import queue as tape
+from rolltape.recorder.writing import queue
 from rolltape.recorder.writing.writer import StepWriter
 
 if __name__ == "__main__":
@@ -47,19 +47,19 @@ if __name__ == "__main__":
 
     rolltape.start_recording(folder / "overflowing", llm)
     run(40)
-    tape.MAX_UNSAVED_BYTES, bound = -1, tape.MAX_UNSAVED_BYTES
+    queue.MAX_UNSAVED_BYTES, bound = -1, queue.MAX_UNSAVED_BYTES
     run(6)
-    tape.MAX_UNSAVED_BYTES = bound
+    queue.MAX_UNSAVED_BYTES = bound
     run(40)
     rolltape.start_recording(folder / "sampled", llm, rate=0.5)
     run(200)
     rolltape.start_recording(folder / "faulty", llm)
     run(40)
-    engine.core.rolltape_adapter.recording.step = None
+    engine.core.rolltape_recorder.recording.step = None
     run(40)
     rolltape.stop_recording(llm)
     save(folder, "finally_received", delivered)
-    writer = engine.core.rolltape_adapter.recording.tape.writer
+    writer = engine.core.rolltape_recorder.recording.queue.writer
     save(folder, "writers_libraries", Path(f"/proc/{writer.pid}/maps").read_text())
 
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
@@ -74,13 +74,14 @@ if __name__ == "__main__":
     for _ in range(4):
         engine.step()
     rolltape.start_recording(folder / "unadmitted", llm)
-    engine.core.rolltape_adapter.recording.admit = None
+    engine.core.rolltape_recorder.recording.admit = None
     run(1)
     rolltape.stop_recording(llm)
 
     engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
     # So that kills also land in a write, and while rollouts move from the journal to a segment.
-    tape.FLUSH_SECONDS, StepWriter.__init__ = 0.03, partialmethod(StepWriter.__init__, batch_tokens=2000)
-    for wave in range(6):
+    queue.FLUSH_SECONDS, StepWriter.__init__ = 0.03, partialmethod(StepWriter.__init__, batch_tokens=2000)
+    # The last wave waits for a segment, however slow the machine is.
+    for wave, after in enumerate(["journal*"] * 5 + ["rollouts-*"]):
         folders = [folder / "killed" / f"{wave}-{number}" for number in range(4)]
-        kill_at_random(llm, engine, folders, within=0.4, logs_tokens=True)
+        kill_at_random(llm, engine, folders, within=0.4, logs_tokens=True, after=after)

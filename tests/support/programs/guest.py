@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import sys
+import time
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -158,7 +159,7 @@ def on_ray(address, folder, arguments):
     server = ray.remote(num_gpus=int(ray.cluster_resources().get("GPU", 0) > 0))(Server).remote()
     found = ray.get(server.run.remote())
     while os.environ.get("ROLLTAPE_RECORD") and not _has_stored(len(found[0])):
-        pass
+        time.sleep(0.1)
     ray.kill(server)
     return found
 

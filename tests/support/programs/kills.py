@@ -19,15 +19,18 @@ def _record_until_killed(llm, engine, folder, logs_tokens):
             log.write(json.dumps(step | {"delivered": delivered}).encode() + b"\n")
 
 
-def kill_at_random(llm, engine, folders, within, logs_tokens=False):
-    """The engine must be idle. Each folder gets a trace, and a line for each step that was delivered."""
+def kill_at_random(llm, engine, folders, within, logs_tokens=False, after="journal*"):
+    """Each folder gets a trace, and a line for each step that was delivered.
+
+    The engine must be idle. The kills begin once every trace has a file that matches `after`.
+    """
     processes = []
     for folder in folders:
         folder.mkdir(parents=True)
         arguments = (llm, engine, folder, logs_tokens)
         processes.append(multiprocessing.get_context("fork").Process(target=_record_until_killed, args=arguments))
         processes[-1].start()
-    while not all(any(folder.glob("trace/*/journal*")) for folder in folders):
+    while not all(any(folder.glob(f"trace/*/{after}")) for folder in folders):
         assert all(process.is_alive() for process in processes)
         time.sleep(0.05)
     for folder, process in zip(folders, processes, strict=True):

@@ -40,8 +40,8 @@ async def transfer(engine, path, label):
 
 
 async def on_each_engine(engine, name, **values):
-    # Arriving together, they are balanced over the two.
-    return await asyncio.gather(*(generate(engine, f"{name}{n}", [5 + n] * 9, seed=n, **values) for n in range(2)))
+    requests = (generate(engine, f"{name}{n}", [5 + n] * 9, rank=n, seed=n, **values) for n in range(2))
+    return await asyncio.gather(*requests)
 
 
 async def main(folder, arguments):

@@ -42,8 +42,8 @@ class DrivenEngine:
                 params = SamplingParams(max_tokens=length, logprobs=self._top_k, detokenize=False)
                 self.front.add_request(str(next(self._names)), {"prompt_token_ids": prompt}, params)
         # It stands in for an engine that serves, which steps by itself.
-        if adapter := getattr(self.core, "rolltape_adapter", None):
-            adapter.is_stepped_by_hand = False
+        if recorder := getattr(self.core, "rolltape_recorder", None):
+            recorder.is_stepped_by_hand = False
         # No front end reads the replies.
         self.front.output_processor.request_states.clear()
 

@@ -8,7 +8,7 @@ import pytest
 from rolltape.traces.importers.dumps import import_dumps
 from rolltape.traces.reader import Trace
 from tests.support import MODEL
-from tests.support.engines import V18, run
+from tests.support.engines import V18, free_port, run
 from tests.traces.importers.dumps import listed
 
 pytestmark = pytest.mark.engine
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
-    program = ["python", Path(__file__).with_name("write_dumps.py"), folder, MODEL]
+    program = ["python", Path(__file__).with_name("write_dumps.py"), folder, MODEL, free_port()]
     run("record", "-o", folder / "recorded", "--engine", V18, "--", *program, env={"TORCHDYNAMO_DISABLE": "1"})
     return folder
 

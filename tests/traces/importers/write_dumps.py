@@ -1,7 +1,6 @@
 """Runs in a vLLM environment: has the real server, run-batch and torch.save write their files into a folder."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -11,7 +10,7 @@ from urllib.parse import urljoin
 import requests
 import torch
 
-FOLDER, MODEL = Path(sys.argv[1]), sys.argv[2]
+FOLDER, MODEL, PORT = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 ENGINE = ["--model", MODEL, "--dtype", "float32", "--enforce-eager", "--max-model-len", "256"]
 SAMPLING = {"max_tokens": 6, "temperature": 1.5}
 COMMON = {"model": MODEL} | SAMPLING
@@ -37,16 +36,14 @@ def write_lines(name, lines):
 
 
 def http_log():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address = ["--host", "127.0.0.1", "--port", str(port)]
+    address = ["--host", "127.0.0.1", "--port", PORT]
     server = subprocess.Popen([sys.executable, "-m", "vllm.entrypoints.openai.api_server", *ENGINE, *address])
     try:
         for path, body in REQUESTS:
             while server.poll() is None:
                 try:
                     sent = body if "sampling_params" in body else COMMON | body
-                    response = requests.post(urljoin(f"http://127.0.0.1:{port}/v1/", path), json=sent)
+                    response = requests.post(urljoin(f"http://127.0.0.1:{PORT}/v1/", path), json=sent)
                     yield {"request": sent, "response": response.text if "stream" in body else response.json()}
                     break
                 except requests.ConnectionError:
