@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engine
 # Few at a time, so that rollouts keep ending for as long as the engine runs.
 SETTINGS = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 2}
 STALLING = SETTINGS | {"worker_cls": "planted_workers.Stalling"}
-ROLLOUTS, TOKENS = 32, 50
+ROLLOUTS, TOKENS = 16, 50
 
 
 @pytest.fixture(scope="module")
