@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ def private_folder() -> Path:
     return folder
 
 
-def cached(traces: list[Trace], options: object, compute: Callable[[], Result]) -> Result:
+def cached(traces: Sequence[Trace], options: object, compute: Callable[[], Result]) -> Result:
     """A table and what goes with it, from disk if these traces have not changed since it was computed."""
     folder = private_folder()
     places = [trace.location if "://" in trace.location else os.path.realpath(trace.location) for trace in traces]
@@ -52,7 +52,8 @@ def cached(traces: list[Trace], options: object, compute: Callable[[], Result]) 
 
 def _code_digest() -> str:
     """Another rolltape may decide otherwise."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
+    files = sorted(file for pattern in ("*.py", "*.json") for file in Path(__file__).parent.rglob(pattern))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _store(file: Path, table: pa.Table) -> None:

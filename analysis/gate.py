@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from rolltape.analysis.compare import Comparison, compare
-from rolltape.analysis.findings import ONE_SIDED
 from rolltape.analysis.listing import TraceLike
-from rolltape.analysis.metrics import metric_names
+from rolltape.analysis.metrics.figures import metric_names
+from rolltape.analysis.noise.verdict import NOT_COMPARED
 from rolltape.analysis.wording import describe
 from rolltape.traces.errors import RolltapeError
 
@@ -37,13 +37,12 @@ def failures(comparison: Comparison, limits: Sequence[Limit], exact: bool, requi
     """Why the comparison fails the gate; empty if it passes."""
     summary = comparison.summary
     failed = []
-    if summary.verdict == "diverged" or (exact and summary.verdict != "identical"):
+    if summary.verdict in ("diverged", "inconclusive") or (exact and summary.verdict != "identical"):
         failed.append(f"the verdict is {summary.verdict}" + (", not identical" if exact else ""))
     if require_all:
-        gaps = (*ONE_SIDED, "cut-off", "unknown-logprobs")
-        failed += [
-            f"not everything was compared: {finding.code}" for finding in summary.findings if finding.code in gaps
-        ]
+        gaps = [finding.code for finding in summary.findings if finding.code in NOT_COMPARED]
+        failed += [f"not everything was compared: {code}" for code in gaps]
+
     figures = summary.metrics | {"diverged_rollouts": float(summary.diverged_rollouts)}
     for limit in limits:
         if math.isnan(value := figures.get(limit.metric, math.nan)):

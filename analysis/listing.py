@@ -11,19 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltape.analysis.cache import Result, cached
-from rolltape.analysis.inspection import Inspection, inspect
-from rolltape.analysis.pairing.alignment import Rules
+from rolltape.analysis.metrics.rollouts import ROWS, lone_rows, numbered
+from rolltape.analysis.noise.divergence import Rules, fork_severity, inspect, marked_tokens
 from rolltape.analysis.pairing.join import Progress, scan
-from rolltape.analysis.pairing.side import Matched, Side, sides_of
-from rolltape.analysis.rows import ROWS, lone_rows
+from rolltape.analysis.pairing.side import Matched, Side
+from rolltape.analysis.summary import SIDES
 from rolltape.traces.columns import Array
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout, from_batch
 
 TraceLike = Trace | str | os.PathLike[str]
-_SIDES = ("baseline", "candidate")
-_NOT_COMPARED = [np.empty(0, dtype) for dtype in (np.float32, np.float32, bool, bool)]
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class Pair:
     divergent: Array
     edge_flip: Array
     first_divergence: int | None  # can be len(delta): where the token ids or the lengths differ
+    fork_severity: float = 0  # where the token ids differ: 1 or more if the distributions there do too
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +44,13 @@ class Listing:
     baseline: Trace
     candidate: Trace | None
     rollouts: pa.Table
-    rules: Rules
+    rules: Rules | None  # of a pair
 
     @cached_property
-    def sides(self) -> tuple[Side, Side | None]:
-        return sides_of(self.baseline, self.candidate, self.rules.free)
+    def sides(self) -> list[Side]:
+        if self.candidate and self.rules:
+            return [Side(trace, self.rules.noise.body_of, self.rules.free) for trace in (self.baseline, self.candidate)]
+        return [Side(self.baseline)]
 
     def pair(self, id: str) -> Pair:
         row = pc.index(self.rollouts["id"], id).as_py()
@@ -60,78 +61,65 @@ class Listing:
     def pairs(self, rows: Iterable[int]) -> Iterator[Pair]:
         """These rows of `rollouts`, in the order given."""
         table = self._rows(rows)
-        held = [table[f"{name}_chunk"].is_valid().to_numpy() for name in _SIDES]
-        fetched = {n: self._fetch(n, table.filter(mask)) for n, mask in enumerate(held) if mask.any()}
-        rollouts = {n: from_batch(whole) for n, (whole, _) in fetched.items()}
+        held = [table[f"{name}_chunk"].is_valid().to_numpy() for name in SIDES]
+        fetched = {side: self._fetch(side, table.filter(mask)) for side, mask in enumerate(held) if mask.any()}
+        rollouts = {side: from_batch(whole) for side, (whole, _) in fetched.items()}
+
         paired = held[0] & held[1]
-        compared = self._by_rollout(slim.filter(paired[held[n]]) for n, (_, slim) in fetched.items())
+        compared = self._compared(slim.filter(paired[held[side]]) for side, (_, slim) in fetched.items())
+        nothing = [np.empty(0, dtype) for dtype in (np.float32, np.float32, bool, bool)]
+
         for index, row in enumerate(table.select(["id", "first_divergence"]).to_pylist()):
-            one, other = (next(rollouts[n]) if mask[index] else None for n, mask in enumerate(held))
-            delta, floor, divergent, flips = next(compared) if paired[index] else _NOT_COMPARED
-            yield Pair(row["id"], one, other, delta, floor, divergent, flips, row["first_divergence"])
+            baseline, candidate = (next(rollouts[side]) if mask[index] else None for side, mask in enumerate(held))
+            (delta, floor, divergent, flips), fork = next(compared) if paired[index] else (nothing, 0.0)
+            yield Pair(row["id"], baseline, candidate, delta, floor, divergent, flips, row["first_divergence"], fork)
 
     def matched(self, rows: Iterable[int]) -> Matched:
         """Those of these rows that every side has."""
-        names = _SIDES[: 2 if self.candidate else 1]
+        names = SIDES[: len(self.sides)]
         table = self._rows(rows).select([f"{name}_{part}" for name in names for part in ("chunk", "row")]).drop_null()
-        slim = [self._fetch(n, table)[1] if table and n < len(names) else None for n in (0, 1)]
-        return Matched(*slim)
+        return Matched(*(self._fetch(side, table)[1] if table and side < len(names) else None for side in (0, 1)))
 
     def _rows(self, rows: Iterable[int]) -> pa.Table:
         # Not `take`, which would first copy each whole column into one array.
         return pa.concat_tables([self.rollouts[:0], *(self.rollouts.slice(row, 1) for row in rows)])
 
-    def _fetch(self, number: int, table: pa.Table) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-        side, name = self.sides[number], _SIDES[number]
-        assert side
-        return side.fetch(table[f"{name}_chunk"].to_numpy(), table[f"{name}_row"].to_numpy())
+    def _fetch(self, side: int, table: pa.Table) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+        chunks, rows = (table[f"{SIDES[side]}_{part}"].to_numpy() for part in ("chunk", "row"))
+        return self.sides[side].fetch(chunks, rows)
 
-    def _by_rollout(self, sides: Iterable[pa.RecordBatch]) -> Iterator[list[Array]]:
+    def _compared(self, sides: Iterable[pa.RecordBatch]) -> Iterator[tuple[list[Array], float]]:
+        assert self.rules
         baseline, candidate = sides
         seen = inspect(baseline, candidate, self.rules)
-        arrays = token_arrays(seen)
-        for start, end in pairwise(seen.aligned.offsets):
-            yield [array[start:end] for array in arrays]
+        aligned, tokens = seen.deltas.aligned, marked_tokens(seen)
 
-
-def token_arrays(seen: Inspection) -> list[Array]:
-    """Each compared token's delta, its floor, whether it is a divergence and whether it is an edge flip."""
-    divergent, flipped = np.zeros((2, len(seen.floors)), bool)
-    divergent[seen.divergent] = flipped[seen.deltas.edge_flips] = True
-    with np.errstate(invalid="ignore", over="ignore"):
-        return [seen.deltas.candidate - seen.deltas.baseline, seen.deltas.floor, divergent, flipped]
+        forks = fork_severity(seen.deltas, aligned.tokens_differ).tolist()
+        for (start, end), fork in zip(pairwise(aligned.offsets), forks, strict=True):
+            yield [array[start:end] for array in (tokens.delta, tokens.floor, tokens.divergent, tokens.edge_flip)], fork
 
 
 def opened(trace: TraceLike) -> Trace:
     return trace if isinstance(trace, Trace) else Trace(trace)
 
 
-def numbered(batches: list[pa.RecordBatch]) -> pa.Table:
-    table = pa.Table.from_batches(batches, ROWS)
-    return table.append_column("row", pa.array(np.arange(len(table), dtype=np.int32)))
-
-
 def list_trace(trace: TraceLike, progress: Progress | None = None, previous: Listing | None = None) -> Listing:
     """Lists one trace's rollouts. Given a `previous` listing of a trace that grows, it reads only what is new."""
     alone = opened(trace)
-    side = Side(alone, None, False)
+    side = Side(alone)
 
     def compute() -> Result:
-        return numbered(list(scan(side, None, lambda matched: lone_rows(matched, None), progress))), {}
+        return numbered(list(scan([side], lambda matched: lone_rows(matched, None), progress))), {}
 
-    if previous and previous.baseline.manifest.get("id") == alone.manifest.get("id"):
-        return Listing(alone, None, numbered(list(_updated(side, previous))), Rules())
-    return Listing(alone, None, cached([alone], None, compute)[0], Rules())
+    rollouts = numbered(list(_updated(side, previous))) if previous else cached([alone], None, compute)[0]
+    return Listing(alone, None, rollouts, None)
 
 
 def _updated(side: Side, previous: Listing) -> Iterator[pa.RecordBatch]:
-    """A frame of a segment never changes, but its number among the chunks does when another writer adds one."""
-    before = previous.baseline.chunks
-    frames = {(chunk.file, chunk.content[0]): n for n, chunk in enumerate(before) if isinstance(chunk.content, tuple)}
-    bounds = np.searchsorted(previous.rollouts["baseline_chunk"].to_numpy(), np.arange(len(before) + 1))
     known, column = previous.rollouts.select(ROWS.names), ROWS.get_field_index("baseline_chunk")
-    for number, chunk in enumerate(side.trace.chunks):
-        old = frames.get((chunk.file, chunk.content[0])) if isinstance(chunk.content, tuple) else None
+    bounds = np.searchsorted(known["baseline_chunk"].to_numpy(), np.arange(len(previous.baseline.chunks) + 1))
+
+    for number, old in enumerate(side.trace.chunk_numbers_in(previous.baseline)):
         if old is None:
             yield lone_rows(Matched(side.read([number]), None), None)
         elif rows := known[bounds[old] : bounds[old + 1]]:

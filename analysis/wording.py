@@ -1,6 +1,7 @@
 """A summary as the text that `diff` prints."""
 
-from rolltape.analysis.summary import Summary
+from rolltape.analysis.noise.model import Noise
+from rolltape.analysis.summary import Sensitivity, Summary
 from rolltape.traces.text import counted, printable
 
 _SHOWN = """mean_abs_diff abs_diff_p99 max_abs_diff mean_delta k3_kl mult_prob_error rollout_probs_diff_mean kl_new_old
@@ -8,21 +9,48 @@ ratio_new_old ess clip_rate_ppo clip_rate_gspo top1_agreement baseline_entropy c
 candidate_reward"""
 _BY_VERSION = ["mean_abs_diff", "k3_kl", "clip_rate_ppo", "clip_rate_gspo", "candidate_entropy", "reward"]
 _VERSIONS_SHOWN = 12
+_ARCHITECTURES = {
+    "dense": "dense models",
+    "experts": "mixtures of experts",
+    "gpt2": "GPT-2 models",
+    "unknown": "a model of unknown architecture",
+}
 
 
 def describe(summary: Summary) -> str:
     compared = f"{counted(summary.rollouts, 'rollout')}, {counted(summary.tokens, 'token')}"
     lines = [f"{summary.verdict}: {compared}" + (", each up to its fork" if summary.mode == "free" else "")]
+
     said = {finding.message for finding in summary.findings}
     lines += [f"  {reason}" for reason in summary.reasons if reason not in said]
     for finding in summary.findings:
         example = f" See {_place(finding.rollout, finding.position)}." if finding.rollout else ""
-        lines.append(f"  {finding.code}: {finding.message}{example}")
+        lines.append(f"  {finding.code}: {printable(finding.message)}{example}")
     if summary.worst:
-        lines.append(f"  First divergence of the worst rollout: {_place(*summary.worst.values())}.")
-    if summary.control_scale:
-        lines.append(f"  The control trace sets the noise floor's scale to {summary.control_scale:.3g} nats.")
+        lines.append(f"  First divergence of the worst rollout: {_place(**summary.worst)}.")
+    if summary.sensitivity:
+        lines.append(f"  {describe_sensitivity(summary.sensitivity)}")
+
+    facts = [*summary.engines.items(), ("model", summary.model or "unknown"), ("noise", describe_noise(summary.noise))]
+    lines += ["", *_table([[name, printable(value)] for name, value in facts])]
     return "\n".join([*lines, "", *_metric_lines(summary), *_version_lines(summary)])
+
+
+def describe_sensitivity(smallest: Sensitivity) -> str:
+    faults = [f"a bias of {smallest.bias:.2g} nats"]
+    if smallest.temperature:
+        faults.append(f"a temperature that is {100 * smallest.temperature:.2g}% off")
+    faults.append(f"a mean |delta| of {smallest.noise:.2g} nats")
+    return f"This would have shown {', '.join(faults)}, or one token that is {smallest.token:.2g} nats off."
+
+
+def describe_noise(noise: Noise) -> str:
+    sources = {
+        "control": "from the control trace",
+        "measured": "measured on this model by a replay",
+        "prior": f"from the prior for {_ARCHITECTURES[noise.architecture]}",
+    }
+    return f"{sources[noise.source]}; an unlikely token's floor is {noise.body * noise.tail:.2g} nats at temperature 1"
 
 
 def _place(rollout: str, position: int | None) -> str:

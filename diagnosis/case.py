@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from rolltape.analysis.noise.model import HEALTHY_NOISE
 from rolltape.diagnosis.result import Blame
 from rolltape.replayer.backends.sampling import NEUTRAL, temperature_of
 from rolltape.traces.columns import Array
@@ -17,6 +16,7 @@ from rolltape.traces.rollout import Rollout
 CAP = 5.0
 # Rounding can lift a logprob this far above 0.
 POSITIVE = 1e-3
+HEALTHY_NOISE = 0.12
 # Tokens agree when their mean |delta| is under this share of the noise floor, and few of them are divergent.
 _AGREEING_LEVEL = 2 * HEALTHY_NOISE
 _AGREEING_OUTLIERS = 0.01

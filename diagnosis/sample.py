@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rolltape.analysis.compare import Comparison
 from rolltape.analysis.listing import Pair
-from rolltape.analysis.noise.model import noise_floor
+from rolltape.analysis.noise.model import floor_at, lower_probability
 from rolltape.analysis.sql.settings import settings_of
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.replayer.backends.sampling import temperature_of
@@ -52,7 +52,8 @@ def draw(comparison: Comparison) -> Case:
         token_ids=_joined(pairs, [rollout.token_ids for rollout in baseline.rollouts], int),
         floor=_joined(pairs, [pair.floor for pair in pairs], float),
         marked=_joined(pairs, [pair.divergent for pair in pairs], bool),
-        yardstick=noise_floor(np.nan_to_num(baseline.logprobs), np.nan_to_num(candidate.logprobs), 1) / temperatures,
+        yardstick=floor_at(lower_probability(np.nan_to_num(baseline.logprobs), np.nan_to_num(candidate.logprobs)), 0.4)
+        / temperatures,
         open=~closed,
     )
 

@@ -1,0 +1,1 @@
+"""Tells rounding from faults: the noise model, first divergences, the tests, and the verdict."""

@@ -1,0 +1,1 @@
+"""Pairs two traces by rollout id, in bounded memory, and lines their tokens up."""

@@ -1,4 +1,4 @@
-"""Lines paired rollouts up token by token, as far as their token ids agree."""
+"""Lines paired rollouts up token by token, as far as their token ids agree, and cuts them at weight updates."""
 
 from dataclasses import dataclass
 
@@ -6,21 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltape.analysis.noise.model import combined
-from rolltape.analysis.pairing.ragged import first_in, heads
-from rolltape.analysis.pairing.sampling import divisor
+from rolltape.analysis.pairing.ragged import first_in, heads, reduce_rows, unpack
 from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.format.schema import PARTIAL
 
+NO_VERSION = np.iinfo(np.int32).min
 # A rollout that ended like this may be shorter than its partner.
 _CUT_OFF = pa.array([PARTIAL, "abort", "error"])
-
-
-@dataclass(frozen=True)
-class Rules:
-    free: bool = False  # the candidate chose its own tokens
-    epsilon: float = 0.2
-    control_scale: float | None = None  # of the floor, in place of the engines' own
 
 
 @dataclass(frozen=True)
@@ -29,12 +21,23 @@ class Aligned:
     candidate: pa.RecordBatch
     lengths: Array  # [rollouts]; compared tokens
     offsets: Array  # [rollouts + 1]
-    scale: Array  # [rollouts]; of the noise floor
-    logits: Array  # [rollouts]; a side reports logits, not logprobs
     prompt_differs: Array  # [rollouts]
     tokens_differ: Array  # [rollouts]; at position `lengths`
     length_differs: Array  # [rollouts]; one side ends where the other goes on
-    cut_off: Array  # [rollouts]; the same, because it was interrupted
+    cut_off: Array  # [rollouts]; how many tokens it lacks, if that is because it was interrupted
+
+    @property
+    def sides(self) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+        return self.baseline, self.candidate
+
+    @property
+    def versioned(self) -> pa.RecordBatch:
+        """The baseline's weight versions count, unless it has none."""
+        return self.baseline if len(unpack(self.baseline["versions"], np.int32)[0]) else self.candidate
+
+    def both(self, name: str) -> Array:
+        """[2, rollouts]: a column of each side."""
+        return np.stack([side[name].to_numpy() for side in self.sides])
 
     def values(self, name: str, dtype: type, absent: float = 0) -> tuple[Array, Array]:
         """A per-token column of each side, over the compared tokens."""
@@ -45,30 +48,25 @@ class Aligned:
         """Spreads a figure per rollout over the tokens; one element, to broadcast, if they are all the same."""
         return values[:1] if (values == values[0]).all() else np.repeat(values, self.lengths)
 
-    @property
-    def sides(self) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-        return self.baseline, self.candidate
 
-
-def align(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -> Aligned:
+def align(baseline: pa.RecordBatch, candidate: pa.RecordBatch) -> Aligned:
     held = baseline["tokens"].to_numpy(), candidate["tokens"].to_numpy()
     shared = np.minimum(*held)
     mismatch = _first_mismatch(baseline["token_ids"], candidate["token_ids"], shared)
     lengths = np.where(mismatch < 0, shared, mismatch)
-    uneven = (mismatch < 0) & (held[0] != held[1])
+
+    surplus = (mismatch < 0) * np.abs(held[0] - held[1])
     interrupted = [_bools(pc.is_in(side["finish_reason"], _CUT_OFF)) for side in (baseline, candidate)]
-    cut_off = uneven & np.where(held[0] < held[1], *interrupted)
+    is_cut_off = np.where(held[0] < held[1], *interrupted)
     return Aligned(
         baseline,
         candidate,
         lengths,
         offsets_of(lengths),
-        scale=combined(_scale(baseline, candidate, rules), _scale(candidate, baseline, rules)).astype(np.float32),
-        logits=(baseline["logits"].to_numpy() | candidate["logits"].to_numpy()) > 0,
         prompt_differs=_bools(pc.not_equal(baseline["prompt_token_ids"], candidate["prompt_token_ids"])),
         tokens_differ=mismatch >= 0,
-        length_differs=uneven & ~cut_off,
-        cut_off=cut_off,
+        length_differs=(surplus > 0) & ~is_cut_off,
+        cut_off=surplus * is_cut_off,
     )
 
 
@@ -81,13 +79,38 @@ def _first_mismatch(baseline: pa.Array, candidate: pa.Array, shared: Array) -> A
     return mismatch
 
 
-def _scale(side: pa.RecordBatch, other: pa.RecordBatch, rules: Rules) -> Array:
-    own = side["divisor"].to_numpy()
-    known = np.where(np.isnan(own), divisor(other["temperature"].to_numpy(), None), own)
-    scale: Array = (rules.control_scale or side["rounding"].to_numpy()) / known
-    return scale
-
-
 def _bools(column: pa.BooleanArray) -> Array:
     values: Array = column.to_numpy(zero_copy_only=False)
     return values
+
+
+@dataclass(frozen=True)
+class Spans:
+    """The stretches of each rollout that one weight version sampled."""
+
+    offsets: Array  # [spans + 1] into the tokens
+    rows: Array  # [spans]
+    versions: Array  # [spans]
+    firsts: Array  # [rollouts + 1] into the spans; every rollout has at least one
+
+    def total(self, values: Array) -> Array:
+        return reduce_rows(np.add, values, self.offsets)
+
+    def by_rollout(self, values: Array, operation: np.ufunc = np.add) -> Array:
+        reduced: Array = operation.reduceat(values, self.firsts[:-1])
+        return reduced
+
+    def holding(self, tokens: Array) -> Array:
+        """The span of each of these flat indices."""
+        return np.searchsorted(self.offsets[:-1], tokens, side="right") - 1
+
+
+def spans_of(side: pa.RecordBatch, lengths: Array) -> Spans:
+    """Over the first `lengths` tokens of each rollout."""
+    counts = np.maximum(np.diff(unpack(side["versions"], np.int32)[1]), 1)
+    rows, firsts, offsets = np.repeat(np.arange(len(side)), counts), offsets_of(counts), offsets_of(lengths)
+
+    starts = np.clip(heads(side["version_starts"], counts, np.int32), 0, lengths[rows])
+    starts[firsts[:-1]] = 0
+    bounds = np.maximum.accumulate(np.append(offsets[rows] + starts, offsets[-1]))
+    return Spans(bounds, rows, heads(side["versions"], counts, np.int32, NO_VERSION), firsts)

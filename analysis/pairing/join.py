@@ -6,7 +6,6 @@ their partners in the same round, and the rest wait a few more. Those that pile 
 
 import os
 import tempfile
-import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -20,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltape.analysis.pairing.ragged import pack
-from rolltape.analysis.pairing.side import Matched, Side
+from rolltape.analysis.pairing.side import Matched, Side, checksums
 from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.reader import merged
 
@@ -36,20 +35,62 @@ Batches = list[pa.RecordBatch]
 Sides = tuple[Batches, Batches]
 
 
-def pieces(baseline: Side, candidate: Side | None, pool: Executor, each_round: Callable[[], None]) -> Iterator[Piece]:
+Progress = Callable[[int, int], None]
+T = TypeVar("T")
+
+# Beyond this, threads mostly wait for each other, and each holds memory.
+_MOST_THREADS = 4
+
+
+def scan(sides: list[Side], work: Callable[[Matched], T], progress: Progress | None = None) -> Iterator[T]:
+    """`work` of every piece of one trace or a pair, in an order that depends on the traces alone."""
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    total, done = sides[0].trace.token_count, 0
+
+    def run(piece: Piece) -> tuple[T, int]:
+        matched = piece()
+        return work(matched), 0 if matched.baseline is None else int(matched.baseline["tokens"].to_numpy().sum())
+
+    def finish() -> T:
+        nonlocal done
+        result, tokens = running.popleft().result()
+        done += tokens
+        report()
+        return result
+
+    def report() -> None:
+        if progress:
+            progress(done, total)
+
+    _keep_freed_memory()
+    running: deque[Future[tuple[T, int]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for piece in _pieces(sides, pool, report):
+            running.append(pool.submit(run, piece))
+            if len(running) > threads:
+                yield finish()
+        while running:
+            yield finish()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _pieces(sides: list[Side], pool: Executor, each_round: Callable[[], None]) -> Iterator[Piece]:
     """Every rollout of both traces, once."""
-    rounds = 1 + max(sum(c.nbytes for c in side.trace.chunks) for side in (baseline, candidate) if side) // ROUND_BYTES
-    if candidate is None:
-        for batches in _rounds(baseline, rounds, pool):
+    rounds = 1 + max(sum(chunk.nbytes for chunk in side.trace.chunks) for side in sides) // ROUND_BYTES
+    if len(sides) == 1:
+        for batches in _rounds(sides[0], rounds, pool):
             yield from _alone(batches, [])
         return
+
     waiting: Sides = ([], [])
     partitions = 1 + rounds // _PARTITION_ROUNDS
     with closing(Spill(partitions)) as left, closing(Spill(partitions)) as right:
-        for fresh in zip(_rounds(baseline, rounds, pool), _rounds(candidate, rounds, pool), strict=True):
+        for fresh in zip(*(_rounds(side, rounds, pool) for side in sides), strict=True):
             each_round()
-            fresh = yield from _join(*fresh, least=0.25)
-            waiting = waiting[0] + fresh[0], waiting[1] + fresh[1]
+            unpaired = yield from _join(fresh[0], fresh[1], least=0.25)
+            waiting = waiting[0] + unpaired[0], waiting[1] + unpaired[1]
             if max(map(_size, waiting)) > WAITING_BYTES:
                 waiting = yield from _join(*waiting, least=0.25)
                 for spill, batches in zip((left, right), waiting, strict=True):
@@ -127,10 +168,9 @@ def _alone(baseline: Batches, candidate: Batches) -> Iterator[Piece]:
     yield from (partial(Matched, None, batch) for batch in candidate)
 
 
-# Rollouts that wait on disk for their partners, in partitions by id that each fit in memory.
-
-
 class Spill:
+    """Rollouts that wait on disk for their partners, in partitions by id that each fit in memory."""
+
     def __init__(self, partitions: int) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._size = 0
@@ -155,9 +195,9 @@ class Spill:
 
     def _write(self, batch: pa.RecordBatch) -> None:
         # Prompts are only tested for equality, and can be most of a trace.
-        digests = pack(_checksums(batch["prompt_token_ids"]), np.ones(len(batch), np.int64))
+        digests = pack(checksums(batch["prompt_token_ids"]), np.ones(len(batch), np.int64))
         batch = batch.set_column(batch.schema.get_field_index("prompt_token_ids"), "prompt_token_ids", digests)
-        partition = _checksums(batch["id"].cast(pa.binary())) % len(self._places)
+        partition = checksums(batch["id"]) % len(self._places)
         order = np.argsort(partition, kind="stable")
         batch, self._schema = batch.take(order), batch.schema
         bounds = np.searchsorted(partition[order], np.arange(len(self._places) + 1))
@@ -167,56 +207,6 @@ class Spill:
                 places.append((size, self._size))
                 self._size += size
         self._file.flush()
-
-
-def _checksums(column: pa.Array) -> Array:
-    return np.fromiter(map(zlib.crc32, column.to_pylist()), np.uint32, len(column))
-
-
-# One pass over a trace or a pair, on several threads.
-
-
-Progress = Callable[[int, int], None]
-T = TypeVar("T")
-
-# Beyond this, threads mostly wait for each other, and each holds memory.
-_MOST_THREADS = 4
-
-
-def scan(
-    baseline: Side, candidate: Side | None, work: Callable[[Matched], T], progress: Progress | None = None
-) -> Iterator[T]:
-    """`work` of every piece, in an order that depends on the traces alone."""
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    total, done = baseline.trace.token_count, 0
-
-    def run(piece: Piece) -> tuple[T, int]:
-        matched = piece()
-        return work(matched), 0 if matched.baseline is None else int(matched.baseline["tokens"].to_numpy().sum())
-
-    def finish() -> T:
-        nonlocal done
-        result, tokens = running.popleft().result()
-        done += tokens
-        report()
-        return result
-
-    def report() -> None:
-        if progress:
-            progress(done, total)
-
-    _keep_freed_memory()
-    running: deque[Future[tuple[T, int]]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for piece in pieces(baseline, candidate, pool, report):
-            running.append(pool.submit(run, piece))
-            if len(running) > threads:
-                yield finish()
-        while running:
-            yield finish()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _keep_freed_memory() -> None:

@@ -1,4 +1,10 @@
-"""Per-rollout arrays as binary columns, which Arrow gathers with one memcpy a row and compares with one memcmp."""
+"""Arrays with a stretch for each rollout.
+
+They travel as binary columns, which Arrow gathers with one memcpy a row and compares with one memcmp.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -6,6 +12,20 @@ import pyarrow as pa
 from rolltape.traces.columns import Array, offsets_of, ranges
 
 _ITEM_BYTES = 4
+
+
+class Columns:
+    """For a dataclass whose fields are all arrays of one shape."""
+
+    def map(self, function: Callable[[Array], Array]) -> Self:
+        return type(self)(**{name: function(values) for name, values in vars(self).items()})
+
+    def take(self, rows: Array) -> Self:
+        return self.map(lambda values: values[rows])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(**{name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])})
 
 
 def pack(values: Array, lengths: Array) -> pa.LargeBinaryArray:

@@ -1,4 +1,4 @@
-"""The two things that a comparison needs from a rollout's sampling parameters."""
+"""What a comparison needs from a rollout's sampling parameters."""
 
 import json
 import math
@@ -13,6 +13,9 @@ from rolltape.traces.engine import LIKELIEST_CUT_OFF, Engine
 
 # A token at the edge is seldom the sampled one, so those that were seen to be cut off understate it.
 _UNSEEN_FACTOR = 2.0
+# vLLM takes a temperature below the first as greedy, and raises one below the second to it.
+GREEDY_BELOW = 1e-5
+_LOWEST_TEMPERATURE = 0.01
 
 
 def temperatures_and_edges(sampling: pa.StringArray) -> tuple[Array, Array]:
@@ -46,13 +49,6 @@ def _parse(text: str) -> tuple[float, float]:
 
 def _number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) else math.nan
-
-
-# vLLM takes a temperature below the first as greedy, and raises one below the second to it.
-GREEDY_BELOW = 1e-5
-
-
-_LOWEST_TEMPERATURE = 0.01
 
 
 def divisor(temperature: Array | float, logprobs_mode: str | None) -> Array:

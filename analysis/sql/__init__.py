@@ -1,0 +1,1 @@
+"""DuckDB views over a pair or one trace, and the printing of a query."""

@@ -8,11 +8,6 @@ from rolltape.analysis.listing import Listing
 from rolltape.traces.engine import Engine
 
 _SETTINGS = pa.schema({"name": pa.string(), "baseline": pa.string(), "candidate": pa.string(), "differs": pa.bool_()})
-# Settings that tell one run from another and cannot move a logprob: its ids, addresses, folders and timings.
-INCIDENTAL = (
-    r"(instance_id|engine_id|[._]port|_port_list|_ip|_addr|cache_dir|download_dir|profiler_dir|dump_path"
-    r"|compilation_time|served_model_name|config\.transformers_version)$|^observability_config\."
-)
 
 
 def settings_of(listing: Listing) -> pa.Table:

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.inspection import inspect
-from rolltape.analysis.listing import Listing, token_arrays
-from rolltape.analysis.pairing.alignment import Rules
+from rolltape.analysis.listing import Listing
+from rolltape.analysis.noise.divergence import Rules, inspect, marked_tokens
+from rolltape.analysis.pairing.alignment import NO_VERSION, spans_of
 from rolltape.analysis.pairing.join import scan
 from rolltape.analysis.pairing.ragged import heads, masked
 from rolltape.analysis.pairing.side import UNKNOWN_BITS, Matched
-from rolltape.analysis.sums import NO_VERSION, spans_of, versioned_side
 from rolltape.traces.columns import Array, ranges
 
 TOKENS = pa.schema(
@@ -42,27 +41,27 @@ def token_batches(listing: Listing, names: list[str], rows: Array | None = None)
         arrays = [columns[field.name]() if field.name in columns else pa.nulls(count, field.type) for field in schema]
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-    batches = scan(*listing.sides, work) if rows is None else [work(listing.matched(rows.tolist()))]
+    batches = scan(listing.sides, work) if rows is None else [work(listing.matched(rows.tolist()))]
     return (batch for batch in batches if batch)
 
 
 def _columns(
-    baseline: pa.RecordBatch, candidate: pa.RecordBatch | None, rules: Rules
+    baseline: pa.RecordBatch, candidate: pa.RecordBatch | None, rules: Rules | None
 ) -> tuple[int, dict[str, Callable[[], Any]]]:
     lengths, versioned = baseline["tokens"].to_numpy(), baseline
     columns: dict[str, Callable[[], Any]] = {}
-    if candidate is not None:
+    if candidate is not None and rules:
         seen = inspect(baseline, candidate, rules)
-        lengths, versioned = seen.aligned.lengths, versioned_side(baseline, candidate)
-        delta, floor, divergent, flipped = token_arrays(seen)
-        unknown = np.zeros(len(delta), bool)
+        lengths, versioned = seen.deltas.aligned.lengths, seen.deltas.aligned.versioned
+        marked = marked_tokens(seen)
+        unknown = np.zeros(len(marked.delta), bool)
         unknown[seen.deltas.unknown] = True
         columns = {
             "candidate_logprob": lambda: _logprobs(seen.deltas.candidate),
-            "delta": lambda: masked(delta, unknown),
-            "floor": lambda: floor,
-            "divergent": lambda: divergent,
-            "edge_flip": lambda: flipped,
+            "delta": lambda: masked(marked.delta, unknown),
+            "floor": lambda: marked.floor,
+            "divergent": lambda: marked.divergent,
+            "edge_flip": lambda: marked.edge_flip,
         }
     return int(lengths.sum()), columns | {
         "id": lambda: baseline["id"].take(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)),

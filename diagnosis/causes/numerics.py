@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from rolltape.analysis.noise.model import dtype_scale
+from rolltape.analysis.noise.model import dtype_of, prior
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Explanation
 from rolltape.diagnosis.fixes import fixes_for
@@ -24,7 +24,8 @@ def find(case: Case) -> Explanation | None:
 
     higher = float((case.delta[among & (case.delta != 0)] > 0).mean())
     is_everywhere = np.median(list(levels(case, among).values()) or [0]) > 0.4 * case.level(among)
-    coarsest = max(dtype_scale(side.engine.arithmetic) for side in rounding) / dtype_scale("bfloat16")
+    known = prior()["unknown"]
+    coarsest = max(known[dtype_of(side.engine)].body for side in rounding) / known["bfloat16"].body
     is_plausible = case.level(among) < _PLAUSIBLE * coarsest or any(map(_is_quantised, rounding))
     if not (is_everywhere and is_plausible and 0.3 < higher < 0.7):
         return None

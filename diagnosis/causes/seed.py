@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolltape.analysis.noise.model import noise_floor
+from rolltape.analysis.noise.model import dtype_of, floor_at, lower_probability, prior
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Explanation, explain_ids
 from rolltape.diagnosis.signals.ids import are_retokenised, forks_of
@@ -44,8 +44,9 @@ def _floors_apart(case: Case, baseline: Rollout, candidate: Rollout, position: i
     _, here, there = np.intersect1d(baseline.top_ids[position], candidate.top_ids[position], return_indices=True)
     listed = np.stack([baseline.top_logprobs[position, here], candidate.top_logprobs[position, there]])
     ours, theirs = listed[:, np.isfinite(listed).all(0)]
-    dtypes = [side.engine.arithmetic for side in case.sides]
-    floors: Array = np.abs(theirs - ours) / noise_floor(ours, theirs, baseline.sampling.get("temperature"), dtypes)
+    known = [prior()["unknown"][dtype_of(side.engine)] for side in case.sides]
+    scale = max(1e-3, *(each.body * each.tail for each in known)) / (baseline.sampling.get("temperature") or 1)
+    floors: Array = np.abs(theirs - ours) / floor_at(lower_probability(ours, theirs), scale)
     return floors
 
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rolltape.analysis.noise.model import HEALTHY_NOISE
 from rolltape.diagnosis.breakdown import Breakdown
-from rolltape.diagnosis.case import Case, Scores
+from rolltape.diagnosis.case import HEALTHY_NOISE, Case, Scores
 from rolltape.diagnosis.check import Explanation, all_checks
 from rolltape.diagnosis.reference.fit import Accepted, Fit, values_of, without
 from rolltape.diagnosis.reference.rescore import Rescorer

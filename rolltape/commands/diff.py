@@ -22,7 +22,8 @@ Limits = Annotated[
 Exact = Annotated[bool, typer.Option("--exact", help="Fail unless the verdict is identical.")]
 RequireAll = Annotated[bool, typer.Option("--require-all", help="Fail if a rollout or a token was not compared.")]
 Control = Annotated[
-    str | None, typer.Option(metavar="TRACE", help="A replay of the baseline that you trust; it sets the noise floor.")
+    str | None,
+    typer.Option(metavar="TRACE", help="A replay of the baseline that you trust; its noise counts as healthy."),
 ]
 Epsilon = Annotated[float, typer.Option(help="The clip range of the clip_rate metrics.")]
 Free = Annotated[bool, typer.Option("--free", help="The candidate chose its own tokens: compare up to each fork.")]
@@ -40,7 +41,7 @@ def run(
     free: Free = False,
     salvage: Salvage = False,
 ) -> None:
-    """Compare two traces. Exits with 1 if they diverge or fail a limit.
+    """Compare two traces. Exits with 1 if they diverge or fail a limit, and with 2 if too little was compared.
 
     Example: rolltape diff baseline candidate --limit 'k3_kl<=0.001'
     """
@@ -66,4 +67,4 @@ def run(
         show(describe(comparison.summary))
     if failed:
         say(f"failed: {'; '.join(failed)}.")
-        raise typer.Exit(1)
+        raise typer.Exit(2 if comparison.verdict == "inconclusive" else 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rolltape.analysis.gate import assert_parity
-from rolltape.analysis.metrics import metric_names
+from rolltape.analysis.metrics.figures import metric_names
 from rolltape.traces.errors import RolltapeError
 from tests.analysis.made import healthy
 from tests.support import cli, cli_json, write_trace

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rolltape.analysis.metrics import metric_names
+from rolltape.analysis.metrics.figures import metric_names
 from tests.analysis.made import compared, healthy
 from tests.support import make_rollout
 

@@ -153,7 +153,7 @@ def test_damage_is_an_error_and_salvage_says_so_every_time(tmp_path, small_chunk
     comparison = compared(tmp_path, *healthy())
     chunk = comparison.candidate.chunks[2]
     with (tmp_path / "candidate" / chunk.file).open("r+b") as file:
-        file.seek(chunk.content[0].offset + 100)
+        file.seek(chunk.frame.offset + 100)
         file.write(b"damage")
     with pytest.raises(DamagedTraceError):
         compare(comparison.baseline, tmp_path / "candidate")

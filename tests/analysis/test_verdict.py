@@ -83,7 +83,7 @@ def test_a_bias_that_no_token_shows_is_found(tmp_path, fault):
 )
 def test_a_mild_fault_in_a_subgroup_is_not_averaged_away(tmp_path, fields, where):
     baseline, candidate = healthy(500, versions=[0], version_starts=[0])
-    baseline[:20], candidate[:20] = healthy(20, noise=0.21, **fields)
+    baseline[:20], candidate[:20] = healthy(20, noise=0.21, **{"versions": [0], "version_starts": [0]} | fields)
     comparison = compared(tmp_path, baseline, candidate)
     assert comparison.verdict == "diverged"
     assert where in codes(comparison)["spread"].message
@@ -127,13 +127,13 @@ def test_a_run_does_not_reach_into_the_next_rollout(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("control_noise", "noise", "verdict"), [(0.3, 0.3, "parity"), (0.3, 1.2, "diverged"), (0, 0.06, "diverged")]
+    ("control_noise", "noise", "verdict"), [(0.3, 0.3, "parity"), (0.3, 1.2, "diverged"), (0, 0.06, "parity")]
 )
 def test_a_control_trace_replaces_the_floor(tmp_path, control_noise, noise, verdict):
     control = write_trace(tmp_path / "control", healthy(noise=control_noise)[1])
     baseline, candidate = healthy(noise=noise)
     assert compared(tmp_path, baseline, candidate, control=control).verdict == verdict
-    assert compare(tmp_path / "baseline", tmp_path / "candidate").summary.control_scale is None
+    assert compare(tmp_path / "baseline", tmp_path / "candidate").noise.source == "prior"
 
 
 def test_noise_long_before_a_fault_is_not_its_onset(tmp_path):

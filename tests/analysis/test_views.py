@@ -23,7 +23,7 @@ def rows(listing, sql):
 
 
 def test_tokens_add_up_to_the_rollouts_and_the_summary(comparison):
-    assert rows(comparison, "SELECT count(*) FROM tokens") == [(comparison.summary.tokens,)]
+    assert rows(comparison, "SELECT count(delta) FROM tokens") == [(comparison.summary.tokens,)]
     sql = """SELECT count(*), max(abs(mean - mean_abs_diff)) < 1e-6 FROM rollouts
         JOIN (SELECT id, avg(abs(delta)) AS mean FROM tokens WHERE isfinite(delta) GROUP BY id) USING (id)"""
     assert rows(comparison, sql) == [(5, True)]

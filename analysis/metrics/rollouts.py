@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rolltape.analysis.inspection import Inspection
+from rolltape.analysis.metrics.sums import TokenSums
+from rolltape.analysis.noise.divergence import Inspection
+from rolltape.analysis.pairing.alignment import NO_VERSION, Spans, spans_of
 from rolltape.analysis.pairing.ragged import counts_in, masked, reduce_rows, unpack
 from rolltape.analysis.pairing.side import Matched
-from rolltape.analysis.sums import NO_VERSION, Spans, spans_of
 from rolltape.traces.columns import Array
 
 _INT, _FLOAT = pa.int32(), pa.float32()
@@ -49,32 +50,37 @@ def lone_rows(matched: Matched, finding: str | None) -> pa.RecordBatch:
     return _batch(columns | {"tokens": 0 * lengths if finding else lengths, "finding": [finding] * len(side)})
 
 
-def paired_rows(seen: Inspection, spans: Spans, totals: dict[str, Array]) -> pa.RecordBatch:
-    aligned, unscored = seen.aligned, totals["tokens"] == 0
+def paired_rows(seen: Inspection, spans: Spans, sums: TokenSums, largest: Array) -> pa.RecordBatch:
+    aligned = seen.deltas.aligned
     columns = _described(Matched(*aligned.sides), aligned.baseline, spans)
     if columns["reward"].null_count:
         columns["reward"] = columns["reward"].fill_null(aligned.candidate["reward"])
-    means = {"mean_abs_diff": "size", "mean_delta": "delta", "noise": "spread"}
-    columns |= {name: masked(totals[of] / np.maximum(totals["tokens"], 1), unscored) for name, of in means.items()}
-    counted = {"non_finite": "non-finite", "edge_flips": "edge-flip", "unknown": "unknown-logprobs"}
-    columns |= {name: seen.findings[code][0] for name, code in counted.items()}
-    present = np.stack([counts > 0 for counts, _ in seen.findings.values()])
-    return _batch(
-        columns
-        | {
-            "tokens": aligned.lengths,
-            "first_divergence": masked(seen.first_divergence, seen.first_divergence < 0),
-            "divergent_tokens": counts_in(seen.divergent, aligned.offsets),
-            # Below 1, noise breaks the ties between rollouts that have no token near the floor.
-            "severity": np.max(
-                [seen.isolated, seen.sustained, totals["spread"] / np.maximum(totals["tokens"], 1) / 2], axis=0
-            ),
-            "max_abs_diff": masked(totals["largest"], unscored),
-            "prompt_differs": aligned.prompt_differs,
-            "token_mismatch": masked(aligned.lengths, ~aligned.tokens_differ),
-            "finding": pa.array(list(seen.findings)).take(masked(present.argmax(axis=0), present.sum(axis=0) == 0)),
-        }
-    )
+
+    tokens, unscored = np.maximum(sums.tokens, 1), sums.tokens == 0
+    present = np.stack([located.counts > 0 for located in seen.findings.values()])
+    columns |= {
+        "tokens": sums.compared,
+        "first_divergence": masked(seen.first_divergence, seen.first_divergence < 0),
+        "divergent_tokens": counts_in(seen.divergences.tokens, aligned.offsets),
+        # Below 1, noise breaks the ties between rollouts that have no token near the floor.
+        "severity": np.maximum(seen.divergences.severity, sums.height / tokens / 2),
+        "finding": pa.array(list(seen.findings)).take(masked(present.argmax(axis=0), present.sum(axis=0) == 0)),
+        "mean_abs_diff": masked(sums.size / tokens, unscored),
+        "max_abs_diff": masked(largest, unscored),
+        "mean_delta": masked(sums.delta / tokens, unscored),
+        "noise": masked(sums.height / tokens, unscored),
+        "prompt_differs": aligned.prompt_differs,
+        "token_mismatch": masked(aligned.lengths, ~aligned.tokens_differ),
+        "non_finite": seen.findings["non-finite"].counts,
+        "edge_flips": seen.findings["edge-flip"].counts,
+        "unknown": seen.findings["unknown-logprobs"].counts,
+    }
+    return _batch(columns)
+
+
+def numbered(batches: list[pa.RecordBatch]) -> pa.Table:
+    table = pa.Table.from_batches(batches, ROWS)
+    return table.append_column("row", pa.array(np.arange(len(table), dtype=np.int32)))
 
 
 def _described(matched: Matched, side: pa.RecordBatch, spans: Spans) -> dict[str, Any]:

@@ -1,0 +1,296 @@
+"""Tests that gain from data. Rounding has no direction and no address, so a group of tokens may have neither a bias
+nor more noise than the rest of its pair.
+
+Tokens of one prompt err together, so every standard error comes from whole prompts. Each test allows a margin besides.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from rolltape.analysis.noise import parameters
+from rolltape.analysis.noise.groupings import Grouping, ObservedSpans, ObservedTokens, groupings, whole
+from rolltape.analysis.noise.model import Noise, token_kls
+from rolltape.analysis.summary import Finding
+from rolltape.traces.columns import Array
+from rolltape.traces.reader import Trace
+
+# Prompts are dealt into 2 ** _BUCKET_BITS buckets, which stand for them.
+_BUCKET_BITS = 6
+_BUCKETS = 2**_BUCKET_BITS
+# A fault this many standard errors past a test's limit is seen nine times in ten.
+_NINE_IN_TEN = 1.28
+# A group is named in place of the whole pair where the fault is this many times as large.
+_CONCENTRATED = 1.5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """[groups]: a figure, and how well the prompts pin it down."""
+
+    value: Array
+    error: Array
+    freedom: Array  # degrees of freedom
+
+
+@dataclass(frozen=True)
+class Test:
+    """Fails for a group whose figure is surely above its limit."""
+
+    statistic: str  # "bias", "temperature", "noise", "contrast" or "harm"
+    grouping: Grouping
+    estimate: Estimate
+    limit: Array  # [groups]
+    message: Callable[[int], str]  # about one group
+    sides: int = 1
+
+    def reach(self, chance: float) -> Array:
+        """[groups]: the smallest figure that fails, by Wallace's approximation to Student's t."""
+        freedom = self.estimate.freedom
+        normal = NormalDist().inv_cdf(chance / (self.sides * len(freedom)))
+        errors = np.sqrt(freedom * np.expm1(normal**2 / (freedom - 0.5)))
+        reach: Array = self.limit + errors * self.estimate.error
+        return reach
+
+
+class _Cells:
+    """Sums over one grouping's observations, as [groups, buckets]."""
+
+    def __init__(self, grouping: Grouping) -> None:
+        self._grouping, self._count = grouping, len(grouping.labels)
+        self._buckets = grouping.observed.prompt >> (32 - _BUCKET_BITS)
+        # The observations in no group make one more, which is dropped.
+        self._cells = np.where(grouping.members < 0, self._count, grouping.members) * _BUCKETS + self._buckets
+
+    def __call__(self, values: Array) -> Array:
+        return self.with_rest(values)[0]
+
+    def with_rest(self, values: Array) -> tuple[Array, Array]:
+        """For each group, and for all that is outside it."""
+        sums = np.bincount(self._cells, values, (self._count + 1) * _BUCKETS).reshape(-1, _BUCKETS)
+        return sums[:-1], sums.sum(axis=0) - sums[:-1]
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    """[groups]: one sum over another, with each bucket's part in its error and in its denominator."""
+
+    value: Array
+    residuals: Array  # [groups, buckets]
+    shares: Array  # [groups, buckets]
+
+
+def _ratio(numerator: Array, denominator: Array) -> _Ratio:
+    total = np.maximum(denominator.sum(axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    value = numerator.sum(axis=1, keepdims=True) / total
+    return _Ratio(value[:, 0], (numerator - value * denominator) / total, denominator / total)
+
+
+def _estimate(value: Array, residuals: Array, tokens: Array, guess: Array) -> Estimate:
+    """Few prompts say little about their own variance, so a `guess` at it counts as some more."""
+    others = np.maximum(np.count_nonzero(tokens, axis=1) - 1, 0)
+    observed = (residuals**2).sum(axis=1) * (others + 1) * (others > 0)
+    freedom = others + parameters.GUESS_PROMPTS
+    return Estimate(value, np.sqrt((observed + parameters.GUESS_PROMPTS * guess) / freedom), freedom)
+
+
+def _guess(tokens: Array, shares: Array, between_prompts: float) -> Array:
+    """The usual variance of a mean over these tokens, where the mean |delta| is 1."""
+    within = parameters.TOKEN_DEVIATION**2 / np.maximum(tokens.sum(axis=1), 1)
+    guess: Array = within + between_prompts**2 * (shares**2).sum(axis=1)
+    return guess
+
+
+def _total(cells: Array) -> Array:
+    total: Array = cells.sum(axis=1)
+    return total
+
+
+def _log(values: Array) -> Array:
+    logarithms: Array = np.log(np.maximum(values, np.finfo(np.float32).tiny))
+    return logarithms
+
+
+class GroupTests:
+    def __init__(self, spans: ObservedSpans, tokens: ObservedTokens, noise: Noise, traces: tuple[Trace, Trace]) -> None:
+        self._noise = noise
+        # The pair's noise over the model's.
+        self.level = float(spans.spread.sum(dtype=float) / max(spans.expected.sum(dtype=float), 1e-30))
+        # The same for the noise that margins go by: the pair's own, or the model's without a control.
+        self._usual = noise.own_body / noise.body
+        self._margin_level = max(self.level, self._usual)
+        self.shares_rounding = tokens.shares_rounding()
+
+        # The mean delta is minus the KL if the baseline sampled, plus it if the candidate did, and else in between.
+        kl = spans.square.sum(dtype=float) / 2
+        self._kls = float(np.clip(-spans.shift.sum(dtype=float) / kl, -1, 1)) if kl else 0.0
+
+        self._bias, self._noise_level = self._bias_test(whole(spans)), self._noise_test(whole(spans))
+        self._temperature = self._temperature_test(whole(tokens), tokens)
+        self._tests = [self._bias, self._temperature, self._noise_level, self._harm_test(whole(tokens))]
+        for grouping in groupings(spans, tokens, traces):
+            self._tests += self._tests_of(grouping)
+        self._chance = parameters.FALSE_ALARMS / 2 / len(self._tests)
+
+    def findings(self) -> list[Finding]:
+        """One for each statistic at most, about the group that shows it best."""
+        statistics = dict.fromkeys(test.statistic for test in self._tests)
+        found = {name: self._best([test for test in self._tests if test.statistic == name]) for name in statistics}
+        return [finding for finding in found.values() if finding]
+
+    def smallest_bias(self) -> float:
+        return self._smallest(self._bias)
+
+    def smallest_temperature_error(self) -> float | None:
+        return self._smallest(self._temperature) if self._temperature.estimate.error[0] < 1 else None
+
+    def smallest_noise(self) -> float:
+        """As a mean |delta| in nats."""
+        observed = self._noise_level.grouping.observed
+        return math.exp(self._smallest(self._noise_level)) * float(observed.expected.sum() / observed.tokens.sum())
+
+    def _smallest(self, test: Test) -> float:
+        return float(test.reach(self._chance)[0] + _NINE_IN_TEN * test.estimate.error[0])
+
+    def _best(self, tests: list[Test]) -> Finding | None:
+        best, least = None, -np.inf
+        for test in tests:
+            value, error = test.estimate.value, np.maximum(test.estimate.error, 1e-12)
+            scores = np.where((value > test.reach(self._chance)) & (value > least), (value - test.limit) / error, 0)
+            group = int(scores.argmax())
+            if scores[group] > 0 and test.grouping.name is None:
+                least = _CONCENTRATED * value[group]
+                best = (0.0, test, group)
+            elif scores[group] > (best[0] if best else 0):
+                best = (scores[group], test, group)
+        return self._finding(*best[1:]) if best else None
+
+    def _finding(self, test: Test, group: int) -> Finding:
+        code = {"temperature": "bias", "noise": "spread", "contrast": "spread", "harm": "harmful"}
+        rollouts, tokens = test.grouping.size(group)
+        return Finding(
+            code.get(test.statistic, test.statistic),
+            True,
+            rollouts,
+            tokens,
+            test.message(group),
+            grouping=test.grouping.name,
+        )
+
+    def _tests_of(self, grouping: Grouping) -> Iterator[Test]:
+        if isinstance(grouping.observed, ObservedTokens) and grouping.tests_temperature:
+            yield self._temperature_test(grouping, grouping.observed)
+        else:
+            yield self._bias_test(grouping)
+            yield self._contrast_test(grouping)
+
+    def _bias_test(self, grouping: Grouping) -> Test:
+        observed, cells = grouping.observed, _Cells(grouping)
+        tokens, kl = cells(observed.tokens), cells(observed.square) / 2
+        count = np.maximum(_total(tokens), 1)
+        bias = _ratio(cells(observed.shift) + self._kls * kl, tokens)
+
+        usual = self._margin_level * _total(cells(observed.expected)) / count
+        skew = parameters.SKEWED_KLS * _total(cells(observed.square * observed.skewed)) / 2 / count
+        limit = grouping.margin.bias * usual + skew + parameters.EQUAL_NATS
+        guess = usual**2 * _guess(tokens, bias.shares, parameters.PROMPT_BIAS)
+
+        def message(group: int) -> str:
+            sign = np.sign(bias.value[group])
+            mean = sign * cells(observed.delta)[group].sum() / count[group]
+            healthy = max(limit[group] - sign * self._kls * kl[group].sum() / count[group], 0)
+            direction = "higher" if sign > 0 else "lower"
+            return (
+                f"The candidate's logprobs are {abs(mean):.2g} nats {direction} on average{grouping.where(group)}; "
+                f"rounding accounts for at most {healthy:.2g}."
+            )
+
+        return Test("bias", grouping, _estimate(np.abs(bias.value), bias.residuals, tokens, guess), limit, message, 2)
+
+    def _temperature_test(self, grouping: Grouping, observed: ObservedTokens) -> Test:
+        """Dividing the logits by 1 - e moves a token's log-odds by about e times themselves."""
+        cells, lever = _Cells(grouping), observed.lever * parameters.TEMPERATURE_SLOPE
+        tokens, leverage = cells(observed.tokens * (lever != 0)), cells(lever**2)
+        slope = _ratio(cells((observed.shift + self._kls * observed.square / 2) * lever), leverage)
+
+        total = np.maximum(_total(leverage), 1e-30)
+        skew = np.abs(_total(cells(observed.square / 2 * observed.skewed * lever))) / total
+        flattening = self._margin_level * self._noise.body * np.where(slope.value > 0, *self._noise.shares)
+        limit = parameters.TEMPERATURE_MARGIN + parameters.FLATTENING * flattening + parameters.SKEWED_KLS * skew
+
+        usual = self._margin_level * _total(cells(observed.expected * np.abs(lever))) / total
+        guess = np.where(_total(tokens) > 0, usual**2 * _guess(tokens, slope.shares, parameters.PROMPT_BIAS), 1e6)
+
+        def message(group: int) -> str:
+            shape, direction = ("sharper", "lower") if slope.value[group] > 0 else ("flatter", "higher")
+            return (
+                f"The candidate's distributions are {shape}{grouping.where(group)}, as with a temperature about "
+                f"{abs(slope.value[group]):.1%} {direction}; rounding accounts for at most {limit[group]:.1%}."
+            )
+
+        estimate = _estimate(np.abs(slope.value), slope.residuals, tokens, guess)
+        return Test("temperature", grouping, estimate, limit, message, 2)
+
+    def _noise_test(self, grouping: Grouping) -> Test:
+        observed, cells = grouping.observed, _Cells(grouping)
+        count = observed.tokens.sum(dtype=float)
+
+        def message(_: int) -> str:
+            return (
+                f"The mean |delta| is {observed.size.sum(dtype=float) / count:.2g} nats; rounding gives at most "
+                f"{self._noise.slack * observed.expected.sum(dtype=float) / count:.2g}."
+            )
+
+        estimate = _logarithm(_ratio(cells(observed.spread), cells(observed.expected)), cells(observed.tokens))
+        return Test("noise", grouping, estimate, np.log([self._noise.slack]), message)
+
+    def _harm_test(self, grouping: Grouping) -> Test:
+        observed, cells = grouping.observed, _Cells(grouping)
+        tokens = cells(observed.tokens)
+        kl = _ratio(cells(token_kls(observed.size)), tokens)
+
+        def message(_: int) -> str:
+            return (
+                f"The KL between the sides is about {kl.value[0]:.2g} nats a token. Training tolerates "
+                f"{self._noise.tolerated_kl:.2g}, whether or not it is all rounding."
+            )
+
+        return Test("harm", grouping, _logarithm(kl, tokens), np.log([self._noise.tolerated_kl]), message)
+
+    def _contrast_test(self, grouping: Grouping) -> Test:
+        observed, cells, margin = grouping.observed, _Cells(grouping), grouping.margin.ratio
+        spread, expected, tokens = map(cells.with_rest, (observed.spread, observed.expected, observed.tokens))
+        inside, outside = _ratio(spread[0], expected[0]), _ratio(spread[1], expected[1])
+
+        # Where the sides share kernels, a group may be the only one that is rounded differently at all.
+        loudest = self._usual * max(self._noise.slack, margin) * self.shares_rounding
+        against_rest = margin * outside.value > loudest
+        allowed = np.where(against_rest, margin * outside.value, loudest)
+
+        residuals = _relative(inside) - against_rest[:, None] * _relative(outside)
+        guess = _guess(tokens[0], inside.shares - against_rest[:, None] * outside.shares, parameters.PROMPT_NOISE)
+        guess += against_rest * _guess(tokens[1], outside.shares, 0)
+
+        def message(group: int) -> str:
+            count = tokens[0][group].sum()
+            healthy = allowed[group] * expected[0][group].sum() / count
+            return (
+                f"The mean |delta| is {cells(observed.size)[group].sum() / count:.2g} nats{grouping.where(group)}; "
+                f"the other tokens' rounding accounts for at most {healthy:.2g}."
+            )
+
+        estimate = _estimate(_log(inside.value), residuals, tokens[0], guess)
+        return Test("contrast", grouping, estimate, _log(allowed), message)
+
+
+def _relative(ratio: _Ratio) -> Array:
+    relative: Array = ratio.residuals / np.maximum(ratio.value, np.finfo(np.float32).tiny)[:, None]
+    return relative
+
+
+def _logarithm(ratio: _Ratio, tokens: Array) -> Estimate:
+    """Sizes are skewed, and their logarithm less so."""
+    return _estimate(_log(ratio.value), _relative(ratio), tokens, _guess(tokens, ratio.shares, parameters.PROMPT_NOISE))
