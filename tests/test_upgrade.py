@@ -5,7 +5,7 @@ import pytest
 from rolltape import compare, diagnose, replay
 from tests.support.engines import NEWEST, OLDER, ON_DEVICE, ON_GPU, assert_trace_is_what_was_received, record
 
-pytestmark = [pytest.mark.engine, pytest.mark.gpu, pytest.mark.stock_engine]
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 
 def test_an_upgrade_that_changes_what_logprobs_mean_is_found_and_its_fix_gives_parity(tmp_path):

@@ -7,7 +7,7 @@ from rolltape.replayer.backends.vllm.arguments import carried_variables
 from rolltape.replayer.driver.arguments import carry_over
 from tests.support.engines import IN_PROCESS, V32, details, record
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.stock_engine]
 
 KERNEL_VARIABLES = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "TRITON_F32_DEFAULT": "ieee"}
 OTHER_VARIABLES = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "VLLM_CUDART_SO_PATH": "/somewhere"}

@@ -147,9 +147,9 @@ def test_a_trained_mixture_of_experts(tmp_path):
     assert "experts" in compared_parts(forced)
 
     # transformers holds the experts in another order, and has the same digest of them.
-    settings = {"dtype": "bfloat16"}
+    options = {"engine": "transformers", "weight_versions": [1]}
     with pytest.raises(RolltapeError, match=r"version 1: they differ in experts\."):
-        replay(trace, tmp_path / "refused", engine="transformers", weights=[base, base], settings=settings)
-    scored = replay(trace, tmp_path / "reference", engine="transformers", weights=weights, weight_versions=[1])
+        replay(trace, tmp_path / "refused", weights=[base, base], settings={"dtype": "bfloat16"}, **options)
+    scored = replay(trace, tmp_path / "reference", weights=weights, **options)
     assert compare(trace, scored).metrics["mean_abs_diff"] < 0.08
     shutil.rmtree(tmp_path / "trained")
