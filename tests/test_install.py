@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from rolltape.replayer.environments import prepare
-from tests.support.engines import V0, V18, V32
+from tests.support.engines import INDEX_DATE, V0, V18, V32
 
 # These need the package index, and see it as the engines do: as of a fixed date.
 pytestmark = pytest.mark.engine
@@ -98,11 +98,7 @@ def test_installing_as_documented_moves_nothing_in_an_engine_environment(wheel, 
     run("sh", "-c", f"{shlex.join(map(str, pip))} {listing}", cwd=tmp_path)
     there = {canonicalize_name(line.split("==")[0]) for line in (tmp_path / "installed.txt").read_text().split()}
     arguments = [wheel if word == "." else word for word in installing.split()]
-    # pip has no cut-off date, so it is held to the releases that uv finds.
-    found = run(find_uv_bin(), "pip", "compile", "--quiet", "--python", prepare(engine).python, ROOT / "pyproject.toml")
-    releases = re.findall(r"^([\w.-]+)==(\S+)", found, re.MULTILINE)
-    (tmp_path / "dated.txt").write_text("".join(f"{name}<={last}\n" for name, last in releases if name not in there))
-    run(*pip, *arguments, "--constraint", "dated.txt", "--dry-run", "--report", "plan.json", cwd=tmp_path)
+    run(*pip, *arguments, "--uploaded-prior-to", INDEX_DATE, "--dry-run", "--report", "plan.json", cwd=tmp_path)
     plan = json.loads((tmp_path / "plan.json").read_text())["install"]
     added = {canonicalize_name(package["metadata"]["name"]) for package in plan}
     assert {"rolltape", "textual"} <= added
