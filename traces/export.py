@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import cache
-from itertools import repeat
-from operator import is_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,15 +129,8 @@ def _lines(batch: pa.RecordBatch, shared: dict[str, Any]) -> Iterator[bytes]:
     columns = _columns(batch)
     columns |= {name: [_json(value)] * len(batch) for name, value in shared.items() if value is not None}
 
-    gaps = {name: sum(map(is_, values, repeat(None))) for name, values in columns.items()}
-    names = [name for name in columns if gaps[name] < len(batch)]
-    with_gaps = [name for name in names if gaps[name]]
-
-    for row in zip(*(columns[name] for name in names), strict=True):
-        line = dict(zip(names, row, strict=True))
-        for name in with_gaps:
-            if line[name] is None:
-                del line[name]
+    for row in zip(*columns.values(), strict=True):
+        line = {name: value for name, value in zip(columns, row, strict=True) if value is not None}
         yield orjson.dumps(line, option=_AS_A_LINE)
 
 

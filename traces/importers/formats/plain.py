@@ -59,7 +59,7 @@ class Plain(Format):
 
     def read_together(self, lines: list[bytes]) -> ImportedBatch | None:
         try:
-            decoded = list(map(_decode_line, lines))
+            decoded = list(map(_read_line, lines))
             first = decoded[0]
             _expect(list(map(_origin, decoded)).count(_origin(first)) == len(decoded))
             engine = self._engine_of(Record({"model": first.model, "engine": first.engine}, ""))
@@ -198,8 +198,17 @@ class _Line(msgspec.Struct, gc=False):
     top_width: None = None
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode = msgspec.json.Decoder(_Line).decode
 _origin = attrgetter("model", "engine", "writer")
+
+
+def _read_line(text: bytes) -> Any:
+    """A _Line whose long lists are bytes. Kept as Python's objects, they make short rollouts a fifth slower."""
+    line: Any = _decode(text)
+    line.prompt_token_ids = packed(line.prompt_token_ids, "i")
+    line.token_ids = packed(line.token_ids, "i")
+    line.logprobs = packed(line.logprobs, "d")
+    return line
 
 
 def _batch(lines: list[_Line]) -> pa.RecordBatch:
@@ -225,9 +234,9 @@ def _batch(lines: list[_Line]) -> pa.RecordBatch:
     return batch
 
 
-def _list_column(name: str, lists: Sequence[list[Any] | None]) -> pa.ListArray:
+def _list_column(name: str, lists: Sequence[list[Any] | bytes | None]) -> pa.ListArray:
     code = "i" if name in _INTEGER_LISTS else "d"
-    parts = [packed(values or [], code) for values in lists]
+    parts = [values if isinstance(values, bytes) else packed(values or [], code) for values in lists]
     joined: Array = np.frombuffer(b"".join(parts), code)
     lengths = np.fromiter(map(len, parts), np.int64) // joined.itemsize
 
