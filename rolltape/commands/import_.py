@@ -1,6 +1,6 @@
 import os
 import shlex
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -44,11 +44,22 @@ def run(
     from rolltape.traces.storage.layout import TRAINER
 
     supplied = parse_settings(sampling or []) | ({} if temperature is None else {"temperature": temperature})
-    engines: dict[str, Any] = {"dtype": dtype, "trainer_dtype": trainer_dtype, "logprobs_mode": logprobs_mode}
     remarks: list[str] = []
     with progress_bar("importing", "bytes") as progress:
-        options: dict[str, Any] = {"salvage": salvage, "force": force, "say": remarks.append, "progress": progress}
-        trace = import_dumps(files, output, model=model, sampling=supplied, **engines | options)
+        trace = import_dumps(
+            files,
+            output,
+            model=model,
+            sampling=supplied,
+            dtype=dtype,
+            logprobs_mode=logprobs_mode,
+            trainer_dtype=trainer_dtype,
+            salvage=salvage,
+            force=force,
+            say=remarks.append,
+            progress=progress,
+        )
+
     warn([*remarks, *trace.warnings()])
     say(f"Imported {trace.rollout_count:,} rollouts, {trace.token_count:,} tokens, into {output}.")
     if (output / TRAINER).exists():

@@ -82,6 +82,7 @@ def test_a_bad_file_is_named_and_leaves_nothing(tmp_path, name, content, message
         ({"group": "\ud800"}, "`group` must be valid Unicode"),
         ({"top_logprobs": [[[1, -1.0]], [[1]]]}, "`top_logprobs` must hold a list of"),
         ({"versions": [1, 2], "version_starts": [0, 9]}, "`version_starts` must rise"),
+        ({"trace": {"replay": {"mode": 3}}}, r"`trace.replay` is not as `export` writes it.*\.mode.*Correct it"),
         ({"id": "a"}, "the id 'a' is also that of .*line 1"),
     ],
 )

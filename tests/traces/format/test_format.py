@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
-from rolltape.traces.format.frames import ArrowFile, FrameFile
+from rolltape.traces.format.frames import ArrowFile, FrameFile, FrameReader
 from rolltape.traces.format.journal import Start, Steps
 from rolltape.traces.identity import weights_digest
 from rolltape.traces.info import summarize
@@ -24,7 +24,7 @@ from rolltape.traces.storage.output import new_trace
 from rolltape.traces.writer import TraceWriter
 from tests.support import assert_same_rollouts, cli, cli_json, make_rollout, write_trace
 
-STORED = Path(__file__).with_name("format-1")
+STORED = Path(__file__).parents[1] / "format-1"
 
 
 @st.composite
@@ -96,6 +96,13 @@ def test_the_stored_journal_of_each_format_opens_whole(version):
     assert rollouts[1].top_ids.tolist() == [[4, 1], [7, 2], [9, 3]]
     assert rollouts[2].logprobs.tolist() == [-1.25, -2]
     assert (rollouts[2].sampling, rollouts[2].preempted_at.tolist()) == ({"temperature": 0.7, "seed": 5}, [2])
+
+
+def test_steps_are_written_as_the_stored_journal_has_them():
+    path = STORED.with_name("format-2-live") / layout.writer_name(0) / layout.JOURNAL_FILE
+    with FrameReader(pa.OSFile(str(path)), path.name) as journal:
+        stored = list(journal.contents())
+    assert [steps.encode(count) for steps, count in map(Steps.decode, stored)] == stored
 
 
 START = Start(0, "r")
