@@ -62,10 +62,6 @@ class Chunk:
     batch: pa.RecordBatch = None  # or else itself, assembled from a journal
 
     @property
-    def content(self) -> Any:
-        return (self.frame,) if self.frame else self.batch
-
-    @property
     def nbytes(self) -> int:
         """In memory."""
         return self.frame.unpacked if self.frame else int(self.batch.nbytes)
