@@ -18,6 +18,7 @@ from rolltape.traces.writer import TraceWriter
 from tests.support import assert_same_rollouts, cli, make_rollout, write_trace
 from tests.traces.importers.dumps import PLAIN, write_lines
 
+NOISE = {"bfloat16": {"body": 0.05, "tail": 9.5, "tokens": 4000}}
 SUFFIXES = [".jsonl", ".jsonl.zst", ".jsonl.gz", ".parquet"]
 INTEGERS = st.integers(0, 2**31 - 1)
 FLOATS = st.floats(width=32) | st.sampled_from([-9999.0, -np.inf, np.nan, -1.0])
@@ -72,7 +73,9 @@ def shared_trace(tmp_path):
         writer.add_events([Event(1.5, "weights", number, {"exact": True})])
         writer.write_dropped({"disk full": number + 1})
         writer.close(finished=number != 1)
-    update_manifest(tmp_path / "before", replay={"mode": "free", "skipped": {"too long": 2}})
+    update_manifest(
+        tmp_path / "before", replay={"mode": "free", "selected": 8, "skipped": {"too long": 2}, "noise": NOISE}
+    )
     return Trace(tmp_path / "before")
 
 
@@ -82,6 +85,7 @@ def test_engines_events_and_notes_survive(tmp_path, shared_trace, suffix):
     after = import_dumps(tmp_path / f"file{suffix}", tmp_path / "after")
     assert list(map(asdict, after.sources)) == list(map(asdict, shared_trace.sources))
     assert after.replay == shared_trace.replay
+    assert after.replay["noise"] == NOISE
     assert [chunk.source.name for chunk in after.chunks] == ["writer-0000", "writer-0001"]
     assert_same_rollouts(after.rollouts(), shared_trace.rollouts())
 

@@ -26,6 +26,7 @@ class ReplayShape(TypedDict, total=False):
     mode: str
     source: str
     complete: bool
+    selected: int  # rollouts that it was to replay
     skipped: dict[str, int]  # rollouts, by reason
     not_reproduced: dict[str, int]  # rollouts, by what they were replayed without
 
