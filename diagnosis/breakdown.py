@@ -42,8 +42,7 @@ class Breakdown:
         for check in waiting:
             if explanation := check.find(self.case):
                 self.add(check, explanation)
-                if check.layer is not None:
-                    self.run(waiting)
+                self.run(waiting)
                 return
 
     def add(self, check: Check, explanation: Explanation) -> None:
@@ -69,14 +68,14 @@ class Breakdown:
             figures={name: float(value) for name, value in explanation.figures.items()},
         )
         self.found.append(Explained(check, cause, explanation.certain, case.open & ~rest.open))
-        self.case = rest
+        self.case = rest.with_proofs_only()
 
     def adopt_subgroups(self, other: "Breakdown") -> None:
         """Takes over what was proved by comparing subgroups, which a smaller sample might lack."""
         for part in other.found:
             if part.check.by_subgroups and part.certain:
                 self.found.append(part)
-                self.case = self.case.without(part.closed)
+                self.case = self.case.without(part.closed).with_proofs_only()
 
     def narrow(self, case: Case) -> None:
         """Goes on with a part of the sample, which then stands for the whole."""

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
+from rolltape.analysis.noise.model import Noise
+from rolltape.analysis.noise.parameters import TOKEN_DEVIATION
+from rolltape.analysis.summary import Finding, SideName
 from rolltape.diagnosis.result import Blame
 from rolltape.replayer.backends.sampling import NEUTRAL, temperature_of
 from rolltape.traces.columns import Array
@@ -16,9 +19,8 @@ from rolltape.traces.rollout import Rollout
 CAP = 5.0
 # Rounding can lift a logprob this far above 0.
 POSITIVE = 1e-3
-HEALTHY_NOISE = 0.12
-# Tokens agree when their mean |delta| is under this share of the noise floor, and few of them are divergent.
-_AGREEING_LEVEL = 2 * HEALTHY_NOISE
+_PROOFS = ("weights-differ", "stale-cache", "crash")
+# The share of tokens that may be divergent among those that agree.
 _AGREEING_OUTLIERS = 0.01
 
 
@@ -26,7 +28,7 @@ _AGREEING_OUTLIERS = 0.01
 class Scores:
     """One trace's side of the sample."""
 
-    name: Literal["baseline", "candidate"]
+    name: SideName
     engine: Engine
     events: list[Event]
     rollouts: list[Rollout]
@@ -46,14 +48,16 @@ class Case:
     candidate: Scores
     is_free: bool  # whether the candidate is known to have chosen its own tokens
     settings: dict[str, tuple[Any, Any]]  # those that differ, as (baseline, candidate)
+    noise: Noise
+    findings: list[Finding]  # why the comparison diverged, less what a subtraction has outdated
     weights: Array  # [rollouts]; how many rollouts of the traces each one stands for
+    fork_severities: Array  # [rollouts]; 1 or more where the distributions differ at a fork
     rows: Array  # [tokens]; index into `rollouts`
     positions: Array  # [tokens]
     token_ids: Array  # [tokens]
-    floor: Array  # [tokens]
+    floor: Array  # [tokens]; it rises where a subtraction is only an estimate
     marked: Array  # [tokens]; divergent in the comparison
-    # The floor of a healthy bfloat16 pair: a yardstick for comparing tokens, whatever these traces' dtype.
-    yardstick: Array  # [tokens]
+    expected: Array  # [tokens]; the mean |delta| that rounding gives
     open: Array  # [tokens]; False once a cause has explained the token whole
     reference: Array | None = None  # [tokens]; what a sound engine reports, or NaN
 
@@ -131,18 +135,22 @@ class Case:
         return float(np.abs(self.delta[among]).mean()) if among.any() else 0.0
 
     def level(self, among: Array | bool = True) -> float:
-        """Mean |delta| over the yardstick, which makes likely and unlikely tokens comparable."""
+        """Mean |delta| over the expected one, which makes likely and unlikely tokens comparable."""
         among = self.usable & among
-        return float(np.abs(self.mismatch[among]).sum() / self.yardstick[among].sum()) if among.any() else 0.0
+        return float(np.abs(self.mismatch[among]).sum() / self.expected[among].sum()) if among.any() else 0.0
 
     def agrees(self, among: Array | bool = True) -> bool:
         among = self.usable & among
         count = among.sum()
 
         # A few tokens can be loud by chance.
-        limit = _AGREEING_LEVEL + 0.6 / np.sqrt(max(1, count))
-        is_quiet = np.abs(self.delta[among]).sum() <= limit * self.floor[among].sum()
+        limit = self.noise.slack + 3 * TOKEN_DEVIATION / np.sqrt(max(1, count))
+        is_quiet = np.abs(self.delta[among]).sum() <= limit * self.floor[among].sum() / self.noise.tail
         return bool(is_quiet and self.divergent[among].sum() <= np.ceil(_AGREEING_OUTLIERS * count))
+
+    def finding(self, *codes: str) -> Finding | None:
+        """One that holds for the whole pair, and not for a group of its tokens."""
+        return next((found for found in self.findings if found.code in codes and not found.grouping), None)
 
     def distances(self, among: Array | bool = True) -> tuple[float, float]:
         """Each side's mean distance from the reference, in nats; 0 without one."""
@@ -169,6 +177,10 @@ class Case:
 
     def without(self, tokens: Array) -> Self:
         return replace(self, open=self.open & ~tokens)
+
+    def with_proofs_only(self) -> Self:
+        """Once a cause is subtracted, only the findings that do not rest on the deltas still hold."""
+        return replace(self, findings=[finding for finding in self.findings if finding.code in _PROOFS])
 
     def corrected(self, side: Scores, logprobs: Array) -> Self:
         """The case with one side's logprobs as they would have been without a cause."""

@@ -77,6 +77,8 @@ class Check:
     by_subgroups: bool = False
     # Says why this test could not be run in full, if so.
     lacks: Callable[[Case], str | None] | None = None
+    # The comparison's groupings, such as "cached", in which this cause can show while it is still faint.
+    groupings: tuple[str, ...] = ()
 
 
 @cache

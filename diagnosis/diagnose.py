@@ -13,6 +13,7 @@ from rolltape.diagnosis.check import all_checks
 from rolltape.diagnosis.reference.explain import with_reference
 from rolltape.diagnosis.result import Diagnosis
 from rolltape.diagnosis.sample import draw
+from rolltape.diagnosis.signals.subgroups import levels
 from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.checkpoints import checkpoints_of
 from rolltape.traces.errors import RolltapeError
@@ -32,7 +33,7 @@ def diagnose(
     there to share one load among diagnoses. `model` says where it is, and `weights` where its checkpoints are.
     """
     if comparison.verdict != "diverged":
-        return Diagnosis(comparison.verdict, [])
+        return Diagnosis(comparison.verdict, [], reasons=comparison.summary.reasons)
 
     case = draw(comparison)
     checkpoints = checkpoints_of(weights, _versions_near(case), case.baseline.events)
@@ -52,20 +53,35 @@ def diagnose(
                 unasked = f"it needs the model: {str(error).rstrip('.')}"
 
     skipped = {} if breakdown.certain else _skipped(breakdown, unasked, bool(checkpoints))
-    return Diagnosis(comparison.verdict, breakdown.causes(), skipped, case.settings, len(case.weights), len(case.rows))
+    return Diagnosis(
+        verdict=comparison.verdict,
+        causes=breakdown.causes(),
+        skipped=skipped,
+        suspects=case.settings,
+        sampled_rollouts=len(case.weights),
+        sampled_tokens=len(case.rows),
+        reasons=comparison.summary.reasons,
+    )
 
 
 def _completed(start: Breakdown) -> Breakdown:
     breakdown = start.copy()
-    breakdown.run(all_checks())
+    breakdown.run(check for check in all_checks() if check is not unexplained.CHECK)
+
+    case = start.case
+    groupings = {finding.grouping for finding in case.findings}
+    if not breakdown.found and (by_rollout := list(levels(case, case.usable).values())):
+        # The comparison can find a group that is louder than the rest, yet within the noise that the model allows.
+        # The causes that show in such a group are then held to the noise of this pair's quieter rollouts.
+        quiet = min(1, float(np.quantile(by_rollout, 0.25)) / case.noise.slack)
+        breakdown.case = replace(case, floor=case.floor * quiet)
+        breakdown.run(check for check in all_checks() if groupings & set(check.groupings))
+        breakdown.case = replace(breakdown.case, floor=case.floor)
+
+    breakdown.run([unexplained.CHECK])
 
     if not breakdown.found:
-        # The verdict rests on all the tokens, and can see a fault that is too faint to stand out in a sample.
-        breakdown.case = replace(breakdown.case, floor=breakdown.case.floor / 3)
-        breakdown.run(all_checks())
-
-    if not breakdown.found:
-        breakdown.add(unexplained.CHECK, unexplained.remainder(start.case))
+        breakdown.add(unexplained.CHECK, unexplained.remainder(case))
     return breakdown
 
 

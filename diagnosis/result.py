@@ -32,3 +32,4 @@ class Diagnosis:
     suspects: dict[str, tuple[object, object]] = field(default_factory=dict)
     sampled_rollouts: int = 0
     sampled_tokens: int = 0
+    reasons: list[str] = field(default_factory=list)  # the comparison's, for its verdict

@@ -2,17 +2,16 @@
 
 import re
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rolltape.analysis.compare import Comparison
 from rolltape.analysis.listing import Pair
-from rolltape.analysis.noise.model import floor_at, lower_probability
 from rolltape.analysis.sql.settings import settings_of
+from rolltape.analysis.summary import SideName
 from rolltape.diagnosis.case import Case, Scores
-from rolltape.replayer.backends.sampling import temperature_of
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import HARMLESS
 from rolltape.traces.reader import Trace
@@ -33,7 +32,7 @@ def draw(comparison: Comparison) -> Case:
 
     lengths = [len(pair.delta) for pair in pairs]
     rows = np.repeat(np.arange(len(pairs)), lengths)
-    temperatures = np.array([temperature_of(rollout.sampling) for rollout in baseline.rollouts])[rows]
+    floor = _joined(pairs, [pair.floor for pair in pairs], float)
 
     # None of these tokens is a fault.
     closed = _joined(pairs, [pair.edge_flip for pair in pairs], bool)
@@ -46,14 +45,16 @@ def draw(comparison: Comparison) -> Case:
         candidate=candidate,
         is_free=comparison.rules.free,
         settings=_differing_settings(comparison),
+        noise=comparison.noise,
+        findings=[finding for finding in comparison.summary.findings if finding.diverges],
         weights=np.array(list(weights.values())),
+        fork_severities=np.array([pair.fork_severity for pair in pairs]),
         rows=rows,
         positions=np.arange(len(rows)) - np.searchsorted(rows, rows),
         token_ids=_joined(pairs, [rollout.token_ids for rollout in baseline.rollouts], int),
-        floor=_joined(pairs, [pair.floor for pair in pairs], float),
+        floor=floor,
         marked=_joined(pairs, [pair.divergent for pair in pairs], bool),
-        yardstick=floor_at(lower_probability(np.nan_to_num(baseline.logprobs), np.nan_to_num(candidate.logprobs)), 0.4)
-        / temperatures,
+        expected=floor / comparison.noise.tail,
         open=~closed,
     )
 
@@ -62,7 +63,7 @@ def _choose(table: pa.Table) -> dict[int, float]:
     """Rows, with how many each stands for: the worst, then some of every stratum, however small it is."""
     chunks = _column(table, "baseline_chunk"), _column(table, "candidate_chunk")
     paired = np.flatnonzero((chunks[0] >= 0) & (chunks[1] >= 0))
-    mean_length = _column(table, "tokens", 0)[paired].mean()
+    mean_length = _column(table, "tokens", 0)[paired].sum() / max(1, len(paired))
     budget = int(np.clip(TOKENS / max(1, mean_length), 12, ROLLOUTS))
     if len(paired) <= budget:
         return dict.fromkeys(paired.tolist(), 1.0)
@@ -125,7 +126,7 @@ def _column(table: pa.Table, name: str, missing: int = -1) -> Array:
     return np.asarray(table[name].fill_null(missing))
 
 
-def _scores(name: Literal["baseline", "candidate"], trace: Trace, pairs: list[Pair]) -> Scores:
+def _scores(name: SideName, trace: Trace, pairs: list[Pair]) -> Scores:
     rollouts: list[Rollout] = [getattr(pair, name) for pair in pairs]
     lengths = [len(pair.delta) for pair in pairs]
     top_k = min(TOP_K, max((rollout.top_k for rollout in rollouts), default=0))

@@ -12,6 +12,10 @@ _SIDES = {"baseline": "the baseline", "candidate": "the candidate", "both": "bot
 
 
 def describe(diagnosis: Diagnosis) -> str:
+    if diagnosis.verdict == "inconclusive":
+        return "\n".join(
+            ["inconclusive: too little was compared to look for a cause.", *_wrapped("", *diagnosis.reasons)]
+        )
     if not diagnosis.causes:
         return f"{diagnosis.verdict}: there is nothing to explain."
 
@@ -43,8 +47,8 @@ def _cause(number: int, cause: Cause) -> list[str]:
     return lines + _wrapped("fix       ", cause.fix)
 
 
-def _wrapped(label: str, text: str) -> list[str]:
+def _wrapped(label: str, *sentences: str) -> list[str]:
     # Flags stay whole, so that they can be copied.
     wrapper = textwrap.TextWrapper(_WIDTH, f"   {label}", " " * (3 + len(label)))
     wrapper.break_long_words = wrapper.break_on_hyphens = False
-    return wrapper.wrap(printable(text))
+    return wrapper.wrap(printable(" ".join(sentences)))

@@ -78,7 +78,13 @@ class _Search:
     def run(self) -> Bisection:
         # Outside `judge`, for which an engine that fails is only an outcome.
         candidate = self._trials.replay(self._sample, self._bad, {})
-        if self._with_settings({}):
+        first = self._trials.judge(self._baseline, self._sample, self._bad, {})
+        if first and first.verdict == "inconclusive":
+            raise RolltapeError(
+                f"inconclusive: {self._good} and {self._bad} have too little of the sample in common to tell whether "
+                "they agree. Choose rollouts that both can replay with --where."
+            )
+        if outcome_of(first):
             raise RolltapeError(
                 f"{self._bad} agrees with {self._good} on the {len(self._ids)} sampled rollouts. "
                 "Pass a replay that diverged with --candidate, or sample more with --rollouts."
@@ -97,8 +103,8 @@ class _Search:
         # Each release gets the good engine's settings as far as it has them, so that a changed default is not blamed.
         pinned = suspects if self._with_settings(suspects) is False else {}
         releases = self._releases(pinned)
-        first = releases[-1] if releases else self._bad
-        return Bisection(None, releases, None, *self._minimal(first, pinned), self._trials.done)
+        culprit = releases[-1] if releases else self._bad
+        return Bisection(None, releases, None, *self._minimal(culprit, pinned), self._trials.done)
 
     def _with_settings(self, settings: dict[str, Any]) -> Outcome:
         return outcome_of(self._trials.judge(self._baseline, self._sample, self._bad, settings))
@@ -153,7 +159,7 @@ def describe(found: Bisection) -> str:
         good, *untested, bad = found.releases
         lines = [f"No setting restores parity. The first bad release is {bad}; {good} is good."]
         if untested:
-            lines.append(f"It may also be one of these, which could not be run: {', '.join(untested)}")
+            lines.append(f"It may also be one of these, which could not be tested: {', '.join(untested)}")
     else:
         lines = ["No setting restores parity. To search the releases, name two of one package, as vllm==VERSION."]
 

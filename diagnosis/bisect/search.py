@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-# True at parity, False when diverged, None where the engine cannot run.
+# True at parity, False when diverged, None where the engine cannot run or too little is compared.
 Outcome = bool | None
 Item = TypeVar("Item")
 

@@ -130,7 +130,10 @@ class Trials:
 
 
 def outcome_of(comparison: Comparison | None) -> Outcome:
-    return None if comparison is None else comparison.verdict != "diverged"
+    """An engine that left most of the sample out has shown as little as one that could not start."""
+    if comparison is None or comparison.verdict == "inconclusive":
+        return None
+    return comparison.verdict != "diverged"
 
 
 def _identity(engine: str) -> object:

@@ -1,4 +1,4 @@
-"""One side rounds its logits to 16 bits, and the other computes them in float32."""
+"""Logits are rounded to 16 bits: on one side only, or so coarsely that it does harm."""
 
 from collections.abc import Iterator
 
@@ -7,18 +7,20 @@ import numpy as np
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Context, Explanation, Hypothesis
 from rolltape.diagnosis.fixes import fixes_for
+from rolltape.diagnosis.result import Blame
 from rolltape.diagnosis.signals.logits import logit_grid
 
 
 def find(case: Case) -> Explanation | None:
     among = case.usable & (case.lag == 0)
-    if case.agrees(among) or not all(side.top_ids.shape[1] > 1 for side in case.sides):
+    is_harmful = case.finding("harmful") is not None
+    if case.agrees(among) and not is_harmful:
         return None
 
     rounded = [(side, grid) for side in case.sides if (grid := logit_grid(case, side, among))]
-    if len(rounded) != 1:
+    if not rounded:
         return None
-    side, grid = rounded[0]
+    side, grid = max(rounded, key=lambda found: found[1].step)
 
     # What rounding two logits to the grid does to a logprob, on average.
     doubt = -np.expm1(np.minimum(case.other(side).logprobs[among], 0))
@@ -27,13 +29,24 @@ def find(case: Case) -> Explanation | None:
     if mean > 2 * expected:
         return None
 
-    evidence = (
-        f"{grid.share:.0%} of the {side.name}'s top-k logit gaps are multiples of {grid.step:g}, and the other side's "
-        f"lie on no grid. Such rounding alone gives a mean |delta| of about {expected:.2g}; it is {mean:.2g}."
-    )
+    # Most pairs round their logits on both sides. That is a cause only where the steps are unusually wide.
+    is_alone = len(rounded) == 1 and case.other(side).top_ids.shape[1] > 1
+    is_wide = expected > case.noise.slack * case.expected[among].mean()
+    if not (is_alone or is_wide or is_harmful):
+        return None
+
+    evidence = f"{grid.share:.0%} of the {side.name}'s top-k logit gaps are multiples of {grid.step:g}"
+    if is_alone:
+        evidence += ", and the other side's lie on no grid"
+    elif len(rounded) == 2:
+        evidence += ", and the other side's lie on a grid too"
+    evidence += f". Such rounding alone gives a mean |delta| of about {expected:.2g}; it is {mean:.2g}."
+
+    blame: Blame = "both" if len(rounded) == 2 else side.name
+    fix = " ".join(_fix(one) for one, _ in rounded)
     figures = {"step": grid.step, "on_grid": grid.share, "expected": expected, "mean_abs_diff": mean}
     rest = case.without(among & (np.abs(case.delta) <= 3 * grid.step / case.temperatures))
-    return Explanation(side.name, evidence, _fix(side), rest, figures, certain=True)
+    return Explanation(blame, evidence, fix, rest, figures, certain=True)
 
 
 def _fix(side: Scores) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Context, Explanation, Hypothesis
 from rolltape.diagnosis.fixes import fixes_for
+from rolltape.diagnosis.signals.logits import is_offset
 
 # What transformers and vLLM fall back on when they do not find the model's own.
 _DEFAULT_ROPE_BASE = 10_000.0
@@ -20,7 +21,7 @@ _NOT_IN_THE_LOGITS = re.compile("token_id|cache|output|return")
 
 def find(case: Case) -> Explanation | None:
     among = case.usable & (case.lag == 0)
-    if among.sum() < 100 or case.agrees(among):
+    if among.sum() < 100 or case.agrees(among) or is_offset(case):
         return None
 
     low, high = np.quantile(case.depths[among], [0.2, 0.6])

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 
-from rolltape.analysis.noise.model import dtype_of, prior
 from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Check, Explanation
 from rolltape.diagnosis.fixes import fixes_for
@@ -12,21 +11,26 @@ from rolltape.diagnosis.result import Blame
 from rolltape.diagnosis.signals.subgroups import concentration, levels
 from rolltape.traces.engine import NUMERICS
 
-# The `Case.level` of bfloat16 beyond which even poor kernels are an unlikely story, unless something is quantised.
-_PLAUSIBLE = 1.0
-
 
 def find(case: Case) -> Explanation | None:
     among = case.usable & (case.lag == 0)
     rounding = [side for side in case.sides if side.engine.arithmetic != "float32" or _is_quantised(side)]
-    if case.agrees(among) or not rounding:
+    if not rounding or not among.any():
         return None
 
-    higher = float((case.delta[among & (case.delta != 0)] > 0).mean())
-    is_everywhere = np.median(list(levels(case, among).values()) or [0]) > 0.4 * case.level(among)
-    known = prior()["unknown"]
-    coarsest = max(known[dtype_of(side.engine)].body for side in rounding) / known["bfloat16"].body
-    is_plausible = case.level(among) < _PLAUSIBLE * coarsest or any(map(_is_quantised, rounding))
+    # Rounding has no direction and no address, so it is not what the comparison found in some group alone.
+    is_located = any(finding.code in ("bias", "spread") for finding in case.findings)
+    usual_level = np.median(list(levels(case, among).values()) or [0])
+    is_loud = usual_level > case.noise.slack and not case.agrees(among)
+    if not case.finding("spread", "harmful") and (is_located or not is_loud):
+        return None
+
+    higher = (case.delta[among] > 0).sum() / max(1, np.count_nonzero(case.delta[among]))
+    is_everywhere = usual_level > 0.4 * case.level(among)
+
+    # Even poor kernels stay under the dtype's floor on average, whatever a control shows.
+    noise = case.noise
+    is_plausible = case.level(among) * noise.body < noise.tail * noise.own_body or any(map(_is_quantised, rounding))
     if not (is_everywhere and is_plausible and 0.3 < higher < 0.7):
         return None
 

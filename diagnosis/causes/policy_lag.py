@@ -3,6 +3,7 @@
 import numpy as np
 
 from rolltape.diagnosis.case import Case
+from rolltape.diagnosis.causes.weights import digests_differ_by_lag
 from rolltape.diagnosis.check import Check, Explanation
 
 _FIX = "This is off-policy data, not an engine fault: lower the allowed lag, or correct it with importance weights."
@@ -10,7 +11,8 @@ _FIX = "This is off-policy data, not an engine fault: lower the allowed lag, or 
 
 def find(case: Case) -> Explanation | None:
     lagged = case.usable & (case.lag > 0)
-    if case.agrees(lagged) or case.level(lagged) < 1.5 * case.level(~lagged):
+    is_louder = not case.agrees(lagged) and case.level(lagged) >= 1.5 * case.level(~lagged)
+    if not (is_louder or digests_differ_by_lag(case)):
         return None
 
     lags = np.unique(case.lag[case.usable])
@@ -33,4 +35,4 @@ def lacks(case: Case) -> str | None:
     return None
 
 
-CHECK = Check("policy-lag", "objective", 100, find, by_subgroups=True, lacks=lacks)
+CHECK = Check("policy-lag", "objective", 100, find, by_subgroups=True, lacks=lacks, groupings=("version",))

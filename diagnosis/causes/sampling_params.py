@@ -9,12 +9,12 @@ from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Context, Explanation, Hypothesis
 from rolltape.diagnosis.fixes import fixes_for, processed_fix
 from rolltape.diagnosis.signals.ids import repeats_of
-from rolltape.diagnosis.signals.logits import flatness, rescaled, shared_top
+from rolltape.diagnosis.signals.logits import flatness, is_offset, rescaled, shared_top
 from rolltape.replayer.backends.sampling import NEUTRAL
 
 
 def find(case: Case) -> Explanation | None:
-    return _temperature(case) or _penalty(case)
+    return None if is_offset(case) else _temperature(case) or _penalty(case)
 
 
 def _temperature(case: Case) -> Explanation | None:

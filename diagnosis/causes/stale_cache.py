@@ -10,10 +10,26 @@ from rolltape.traces.columns import Array
 
 
 def find(case: Case) -> Explanation | None:
+    return _from_events(case) or _from_deltas(case)
+
+
+def _from_events(case: Case) -> Explanation | None:
+    finding = case.finding("stale-cache")
+    if not finding or not finding.side:
+        return None
+
+    side: Scores = getattr(case, finding.side)
+    stale = _cached(case, side) & (side.versions > 0)
+    mean = case.mean(stale)
+    evidence = f"{finding.message} The mean |delta| there is {mean:.3g}."
+    figures = {"rollouts": finding.rollouts, "mean_abs_diff": mean}
+    return Explanation(side.name, evidence, fixes_for(side).prefix_cache, case.without(stale), figures, certain=True)
+
+
+def _from_deltas(case: Case) -> Explanation | None:
     versions = case.versions
     alike = case.lag == 0
-    # Where no version shows an update, one may have gone unrecorded.
-    updated = (versions != 0) | (not versions.any())
+    updated = (versions != 0) | _may_hide_updates(case)
     in_flight = versions > versions[np.searchsorted(case.rows, case.rows)]
     cached = _cached(case, case.baseline) | _cached(case, case.candidate)
 
@@ -45,6 +61,12 @@ def _explain(case: Case, found: Contrast, stale: Array, holders: list[Scores], w
     return Explanation(blame, evidence, fix, case.without(stale), found.figures, certain=blame != "unknown")
 
 
+def _may_hide_updates(case: Case) -> bool:
+    """Digests of the weights reveal every update, but not another adapter under an old name."""
+    is_tracked = any(side.engine.weights_digest for side in case.sides)
+    return not case.versions.any() and (not is_tracked or any(rollout.lora for rollout in case.baseline.rollouts))
+
+
 def _cached(case: Case, side: Scores) -> Array:
     return case.by_token([bool(rollout.cached_tokens) for rollout in side.rollouts])
 
@@ -67,4 +89,4 @@ def lacks(case: Case) -> str | None:
     return None
 
 
-CHECK = Check("stale-cache", "path", 60, find, by_subgroups=True, lacks=lacks)
+CHECK = Check("stale-cache", "path", 60, find, by_subgroups=True, lacks=lacks, groupings=("cached",))

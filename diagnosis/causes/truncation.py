@@ -8,7 +8,7 @@ from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.causes.sampling_params import Parameter
 from rolltape.diagnosis.check import Check, Context, Explanation, Hypothesis
 from rolltape.diagnosis.fixes import fixes_for, processed_fix
-from rolltape.diagnosis.signals.logits import rescaled, shared_top
+from rolltape.diagnosis.signals.logits import is_offset, rescaled, shared_top
 
 _PARAMETERS = [
     Parameter("top_p", [1, 0.99, 0.95, 0.9, 0.8, 0.7, 0.5], steps=(0.01, 0.02, 0.05), low=0.01, high=1),
@@ -36,6 +36,9 @@ def _renormalises(case: Case, side: Scores) -> Explanation | None:
     moved = np.abs(gain) > np.minimum(0.1 * case.floor, 0.01)
     one_sided = float((gain[moved] > 0).mean()) if moved.any() else 0.0
     if one_sided < (0.9 if case.agrees() else 0.8) or (gain < -case.floor).sum() > 0.01 * count:
+        return None
+
+    if is_offset(case):
         return None
 
     if shared_top(case, side).stretch():

@@ -1,6 +1,6 @@
-"""What is left above the noise floor."""
+"""What is left above the noise, or what the comparison found and no cause accounts for."""
 
-from rolltape.diagnosis.case import Case
+from rolltape.diagnosis.case import CAP, Case
 from rolltape.diagnosis.check import Check, Explanation
 from rolltape.diagnosis.signals.subgroups import concentration
 
@@ -8,19 +8,27 @@ _FIX = (
     "Run rolltape bisect between the two engines. If the weights may differ, pass the checkpoints with --weights; "
     "if the traces lack top-k logprobs, record them."
 )
+_CRASH_FIX = "Read the engine's error in the replay's output, and replay on the last release that worked."
 
 
 def find(case: Case) -> Explanation | None:
-    return None if case.agrees() else remainder(case)
+    if not case.agrees():
+        return remainder(case)
+
+    if crash := case.finding("crash"):
+        figures = {"rollouts": float(crash.rollouts)}
+        return Explanation("candidate", crash.message, _CRASH_FIX, case, figures, True, CAP * crash.rollouts)
+    return None
 
 
 def remainder(case: Case) -> Explanation:
-    above = int(case.divergent.sum())
-    evidence = (
+    sentences = [finding.message for finding in case.findings if finding.code not in ("weights-differ", "stale-cache")]
+    sentences.append(
         f"No known cause fits a mean |delta| of {case.mean():.3g}, "
-        f"with {above:,} of {case.usable.sum():,} sampled tokens above the noise floor.{concentration(case)}"
+        f"with {case.divergent.sum():,} of {case.usable.sum():,} sampled tokens divergent.{concentration(case)}"
     )
-    return Explanation(case.farther(), evidence, _FIX, case.without(case.open), {"mean_abs_diff": case.mean()})
+    figures = {"mean_abs_diff": case.mean()}
+    return Explanation(case.farther(), " ".join(sentences), _FIX, case.without(case.open), figures)
 
 
 CHECK = Check("unexplained", None, 1000, find)

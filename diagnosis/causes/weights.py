@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rolltape.diagnosis.case import Case, Scores
+from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Context, Explanation, Hypothesis
 from rolltape.diagnosis.signals.subgroups import after_onsets, contrast
 
@@ -20,27 +20,30 @@ def find(case: Case) -> Explanation | None:
 
 
 def _digests(case: Case) -> Explanation | None:
-    ours, theirs = map(_digests_by_version, case.sides)
-    differing = [version for version in ours if theirs.get(version, ours[version]) != ours[version]]
-    tokens = (case.lag == 0) & np.isin(np.maximum(case.baseline.versions, 0), differing)
-    one_in_float16 = sum(side.engine.dtype == "float16" for side in case.sides) == 1
-    if one_in_float16 or case.agrees(tokens):
+    finding = case.finding("weights-differ")
+    if not finding or digests_differ_by_lag(case):
         return None
 
-    first, mean = min(differing), case.mean(tokens)
-    evidence = (
-        f"The weights' digests differ at version {first} ({ours[first]} against {theirs[first]}), "
-        f"and there the mean |delta| is {mean:.3g}."
-    )
-    return Explanation(case.farther(tokens), evidence, _FIX, case.without(tokens), {"mean_abs_diff": mean}, True)
+    # A side whose updates changed nothing, while the other's did.
+    stuck = [side.name for side in case.sides if any(event.details.get("changed") is False for event in side.events)]
+    blame = finding.side or (stuck[0] if len(stuck) == 1 else None)
+
+    # The versions before the first update are spared unless they differ too.
+    tokens = case.lag == 0
+    first = tokens & (case.versions <= 0)
+    if (tokens & ~first).any() and case.agrees(first):
+        tokens = tokens & ~first
+
+    mean = case.mean(tokens)
+    evidence = f"{finding.message} The mean |delta| there is {mean:.3g}."
+    figures = {"mean_abs_diff": mean, "tokens": finding.tokens}
+    return Explanation(blame or case.farther(tokens), evidence, _FIX, case.without(tokens), figures, certain=True)
 
 
-def _digests_by_version(side: Scores) -> dict[int, str]:
-    digests = {0: side.engine.weights_digest}
-    for event in side.events:
-        if event.kind == "weights":
-            digests[event.weight_version] = event.details.get("weights_digest")
-    return {version: digest for version, digest in digests.items() if digest}
+def digests_differ_by_lag(case: Case) -> bool:
+    """Whether the sides' digests differ only as they must, where the sides declare different weight versions."""
+    finding = case.finding("weights-differ")
+    return bool(finding and not finding.side and case.lag.any() and case.agrees(case.lag == 0))
 
 
 def _later_versions(case: Case) -> Explanation | None:
@@ -100,4 +103,4 @@ def hypotheses(context: Context) -> Iterator[Hypothesis]:
             yield Hypothesis("version", version, f"holds the weights of version {version} ({name})", _FIX)
 
 
-CHECK = Check("weights", "path", 70, find, hypotheses)
+CHECK = Check("weights", "path", 70, find, hypotheses, groupings=("version",))

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from rolltape.analysis.noise.model import prior
 from rolltape.diagnosis.breakdown import Breakdown
-from rolltape.diagnosis.case import HEALTHY_NOISE, Case, Scores
+from rolltape.diagnosis.case import Case, Scores
 from rolltape.diagnosis.check import Explanation, all_checks
 from rolltape.diagnosis.reference.fit import Accepted, Fit, values_of, without
 from rolltape.diagnosis.reference.rescore import Rescorer
@@ -37,7 +38,9 @@ def with_reference(start: Breakdown, reference: Reference, model: str | None, ch
 
     case = replace(breakdown.case, reference=fits.sound_logprobs())
     nearest = min(case.distances())
-    if nearest <= 2 * max(case.mean(), HEALTHY_NOISE * case.yardstick.mean()):
+    # The reference itself may have had to run in bfloat16.
+    coarser = prior()[case.noise.architecture]["bfloat16"].body / case.noise.body
+    if nearest <= 2 * max(case.mean(), max(coarser, 1) * case.expected.mean()):
         breakdown.case = case
     elif len(breakdown.found) == len(start.found):
         raise RolltapeError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rolltape.analysis.noise.model import floor_at
 from rolltape.diagnosis.case import Scores
 from rolltape.diagnosis.check import Context, Hypothesis, all_checks
 from rolltape.diagnosis.reference.rescore import MODEL_SETTINGS, Rescorer
@@ -19,8 +20,6 @@ _CONVINCING = 0.8
 _FITTED_COST = 1.05
 # The misfit that a sketch's histogram and float32 arithmetic leave.
 _RESOLUTION = 2e-4
-# Misfits at which a side is plainly sound, so that no pass through the model is spent on it.
-_SOUND = {"float32": 1e-3, None: 0.09}
 _ROUNDS = 8
 
 
@@ -38,8 +37,7 @@ class Fit:
         self._side = side
         self._counted = (rescorer.case.open & side.valid)[rescorer.tokens]
         self._observed = side.logprobs[rescorer.tokens][self._counted]
-        # Errors in logits move a logprob in proportion to 1 - p.
-        self._scale = 1.02 - np.exp(self._observed)
+        self._scale = floor_at(np.exp(self._observed), 1.0)
         self._misfits: dict[str, float] = {}
 
     def best(self) -> Accepted:
@@ -60,7 +58,9 @@ class Fit:
         return self._prune(best)
 
     def _is_sound(self, accepted: Accepted) -> bool:
-        return self._misfit(self._prune(accepted)) < _SOUND.get(self._side.engine.arithmetic, _SOUND[None])
+        """Whether rounding covers the misfit, so that no further pass through the model is spent on this side."""
+        noise = self._rescorer.case.noise
+        return self._misfit(self._prune(accepted)) < noise.slack * noise.body_of(self._side.engine) + 4 * _RESOLUTION
 
     def _grow(self, accepted: Accepted, banned: str | None = None) -> Accepted:
         for _ in range(_ROUNDS):

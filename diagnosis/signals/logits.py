@@ -12,7 +12,7 @@ from rolltape.traces.columns import Array
 
 _LEAST_GAPS = 30
 _LEAST_TOKENS = 20
-_GRID_STEPS = 2.0 ** np.arange(2, -8, -1)
+_GRID_STEPS = 2.0 ** np.arange(4, -8, -1)
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,21 @@ def flatness(case: Case, side: Scores) -> float | None:
     return float(_log_odds(ours[uncertain]).std() / _log_odds(theirs[uncertain]).std())
 
 
+def is_offset(case: Case) -> bool:
+    """Whether tokens that are certain moved as far as the others, which no fault in the logits makes them do."""
+    higher = np.maximum(case.baseline.logprobs, case.candidate.logprobs)
+    # Exactly 0 is what truncation to one token gives.
+    certain = case.usable & (higher > -1e-3) & (higher != 0)
+    doubtful = case.usable & (higher < -0.5)
+    if min(certain.sum(), doubtful.sum()) < _LEAST_TOKENS:
+        return False
+
+    there, elsewhere = case.delta[certain].mean(), case.delta[doubtful].mean()
+    is_alike = abs(there - elsewhere) < abs(there)
+    # Not just a few that lost their certainty altogether.
+    return bool(is_alike and abs(there) > 0.03 * case.mean(doubtful) and np.abs(case.delta[certain]).max() < 1)
+
+
 @dataclass(frozen=True)
 class Grid:
     step: float
@@ -128,7 +143,7 @@ def logit_grid(case: Case, side: Scores, among: Array) -> Grid | None:
     for step in _GRID_STEPS:
         # The logprobs may be from after temperature, or from before.
         for steps in (gaps * case.temperatures[listed] / step, gaps / step):
-            share = float((np.abs(steps - np.round(steps)) < 0.02).mean())
+            share = float((np.abs(steps - np.round(steps)) < 0.02 / max(step, 1)).mean())
             if share > 0.75:
                 return Grid(step, share)
     return None

@@ -30,9 +30,9 @@ def levels(case: Case, among: Array) -> dict[int, float]:
     among = among & case.usable
     rows = case.rows[among]
     sizes = np.bincount(rows, np.abs(case.mismatch[among]))
-    yardsticks = np.bincount(rows, case.yardstick[among])
+    expected = np.bincount(rows, case.expected[among])
     enough = np.flatnonzero(np.bincount(rows) >= _LEAST_TOKENS)
-    return {row: sizes[row] / yardsticks[row] for row in enough.tolist()}
+    return {row: sizes[row] / expected[row] for row in enough.tolist()}
 
 
 def contrast(case: Case, suspects: Array, controls: Array) -> Contrast | None:
@@ -62,7 +62,12 @@ def contrast(case: Case, suspects: Array, controls: Array) -> Contrast | None:
 
 
 def _standing_out(case: Case, among: Array, by_row: dict[int, float], threshold: float) -> list[int]:
-    return [row for row, level in by_row.items() if level > threshold and not case.agrees(among & (case.rows == row))]
+    loud = [row for row, level in by_row.items() if level > threshold]
+
+    # Where most rollouts are loud they confirm each other, though each may be too short to show it alone.
+    if len(loud) > len(by_row) / 2 and not case.agrees(among & np.isin(case.rows, loud)):
+        return loud
+    return [row for row in loud if not case.agrees(among & (case.rows == row))]
 
 
 def concentration(case: Case) -> str:
@@ -106,7 +111,7 @@ def after_onsets(case: Case, among: Array) -> Array:
             continue
 
         # The split that best fits two exponential distributions, each with its own mean.
-        totals = np.cumsum(np.minimum(np.abs(case.delta[tokens]) / case.yardstick[tokens], 10) + 1e-6)
+        totals = np.cumsum(np.abs(case.mismatch[tokens]) / case.expected[tokens] + 1e-5)
         before = np.arange(_LEAST_TOKENS, len(tokens) - _LEAST_TOKENS + 1)
         early = totals[before - 1] / before
         late = (totals[-1] - totals[before - 1]) / (len(tokens) - before)

@@ -32,7 +32,7 @@ def run(
     free: Free = False,
     salvage: Salvage = False,
 ) -> None:
-    """Name the causes of a divergence, with their fixes. Exits with 1 if the traces diverge.
+    """Name the causes of a divergence, with their fixes. Exits with 1 if diverged, 2 if inconclusive.
 
     Example: rolltape diagnose baseline candidate
     """
@@ -54,3 +54,5 @@ def run(
         show(describe(diagnosis))
     if diagnosis.verdict == "diverged":
         raise typer.Exit(1)
+    if diagnosis.verdict == "inconclusive":
+        raise typer.Exit(2)

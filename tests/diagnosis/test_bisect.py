@@ -55,7 +55,10 @@ def baseline(tmp_path):
 
 @pytest.fixture
 def engines(monkeypatch):
-    """From 0.10 on, the defaults are raw logprobs and prefix caching. From 0.14 on, token 3 is always wrong."""
+    """From 0.10 on, the defaults are raw logprobs and prefix caching. From 0.14 on, token 3 is always wrong.
+
+    0.13 cannot start, and 0.12 loses all rollouts but one.
+    """
     started = []
 
     def replay(sample, path, engine, settings, **_):
@@ -69,6 +72,8 @@ def engines(monkeypatch):
         for rollout in rollouts:
             rollout.logprobs[3] -= (minor >= 14) + (used["logprobs_mode"] == "raw_logprobs")
             rollout.logprobs[5] -= used["enable_prefix_caching"]
+        if minor == 12:
+            rollouts = rollouts[:1]
         config = {"cache_config.enable_prefix_caching": used["enable_prefix_caching"], "model_config.seed": minor}
         described = {"name": "vllm", "dtype": "float32", "logprobs_mode": used["logprobs_mode"], "config": config}
         return write_trace(path, rollouts, **described)
@@ -89,7 +94,7 @@ def test_two_settings_are_found_and_no_trial_runs_twice(engines, baseline, tmp_p
 
 def test_the_first_bad_release_is_not_the_one_that_changed_a_default(engines, baseline, tmp_path):
     found = bisect(baseline, "vllm==0.9", "vllm==0.20", tmp_path / "work")
-    assert (found.settings, found.releases) == (None, ["vllm==0.12", "vllm==0.13", "vllm==0.14"])
+    assert (found.settings, found.releases) == (None, [f"vllm==0.{minor}" for minor in (11, 12, 13, 14)])
     assert "The first bad release is vllm==0.14" in describe(found) and "vllm==0.14" in found.reproduce
     assert Trace(found.minimal).engine.arguments["logprobs_mode"] == "processed_logprobs"
 
@@ -99,3 +104,9 @@ def test_engines_that_agree_and_a_folder_in_use_are_errors(engines, baseline, tm
         bisect(baseline, "vllm==0.10", "vllm==0.11", tmp_path / "work")
     with pytest.raises(RolltapeError, match="holds other files"):
         bisect(baseline, "vllm==0.9", "vllm==0.11", baseline.location, force=True)
+
+
+def test_an_inconclusive_pair_of_engines_is_neither_good_nor_bad(engines, baseline, tmp_path):
+    same_defaults = "vllm==0.11", "vllm==0.12"
+    with pytest.raises(RolltapeError, match="inconclusive"):
+        bisect(baseline, *same_defaults, tmp_path / "work")

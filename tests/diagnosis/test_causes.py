@@ -1,10 +1,15 @@
 """Each cause from the traces alone."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
+from rolltape.analysis.compare import compare
+from rolltape.diagnosis.diagnose import diagnose
+from rolltape.traces.engine import Engine, Event
+from rolltape.traces.writer import TraceWriter
 from tests.diagnosis.toy import FLOAT32, TOYS, Toy, causes, named
 
 BFLOAT16 = {"dtype": "bfloat16"}
@@ -184,3 +189,112 @@ def test_what_is_unexplained_is_still_located(tmp_path):
     [cause] = causes(tmp_path, exact, lambda toy: noisy(0.3 * (toy.number % 2 == 0))(toy), toys=toys)
     assert cause.code == "unexplained"
     assert "confined to rollouts of at most" in cause.evidence
+
+
+def with_events(path, rollouts, events, **engine):
+    with TraceWriter(path, Engine(dtype="bfloat16", **engine)) as writer:
+        writer.add_events(events)
+        for rollout in rollouts:
+            writer.add(rollout)
+    return path
+
+
+def updates(digests, **details):
+    """`digests` are those of version 0 and of each later one."""
+    return [
+        Event(0, "weights", version, {"weights_digest": new, "changed": new != old, **details})
+        for version, (old, new) in enumerate(pairwise(digests), 1)
+    ]
+
+
+def rounded(seed, version=lambda toy: toy.number // 4, cached=lambda toy: 0):
+    return [noisy(0.02, seed, version=version(toy), cached_tokens=cached(toy))(toy) for toy in TOYS]
+
+
+def diagnosed(*traces):
+    return named(diagnose(compare(*traces), use_model=False).causes)
+
+
+@pytest.mark.parametrize("other", ["vllm", "trainer"])
+@pytest.mark.parametrize("side", ["baseline", "candidate"])
+def test_a_dead_weight_sync_is_named_though_no_delta_shows_it(tmp_path, side, other):
+    stuck = with_events(tmp_path / "stuck", rounded(1), updates("aaaa"), name="vllm", weights_digest="a")
+    moving = with_events(tmp_path / "moving", rounded(2), updates("abcd") if other == "vllm" else [], name=other)
+    assert diagnosed(*[stuck, moving][:: 1 if side == "baseline" else -1]) == [("weights", side)]
+
+
+def test_digests_that_differ_only_by_the_declared_lag_are_policy_lag(tmp_path):
+    behind = with_events(tmp_path / "behind", rounded(1), updates("abcd"), weights_digest="a")
+    latest = with_events(tmp_path / "latest", rounded(2, lambda toy: 3), updates("abcd"), weights_digest="a")
+    assert diagnosed(behind, latest) == [("policy-lag", "baseline")]
+
+
+def test_a_kept_prefix_cache_is_named_though_no_delta_shows_it(tmp_path):
+    def one_prompt(rollouts):
+        return [replace(rollout, prompt_token_ids=np.arange(20)) for rollout in rollouts]
+
+    cached = one_prompt(rounded(1, cached=lambda toy: 16 * (toy.number > 0)))
+    engine = with_events(tmp_path / "engine", cached, updates("abcd", prefix_cache_kept=True), name="vllm")
+    trainer = with_events(tmp_path / "trainer", one_prompt(rounded(2)), [], name="trainer")
+    assert diagnosed(engine, trainer) == [("stale-cache", "baseline")]
+
+
+def test_logits_too_large_for_bfloat16_on_both_sides(tmp_path):
+    def coarse(seed):
+        return lambda toy: toy.rollout(np.round((toy.logits + toy.noise(0.2, seed)) / 2) * 2)
+
+    [cause] = causes(tmp_path, coarse(1), coarse(2), engines=[BFLOAT16] * 2)
+    assert (cause.code, cause.side, cause.figures["step"]) == ("head-precision", "both", 2)
+
+
+@pytest.fixture(scope="module")
+def many():
+    return [Toy(number) for number in range(400)]
+
+
+def lowered(nats, where):
+    def make(toy):
+        rollout = noisy(0.03, 2, top_k=0)(toy)
+        return replace(rollout, logprobs=rollout.logprobs - nats * where(toy))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lowered(0.02, lambda toy: POSITIONS >= 56), "lower on average"),
+        (lowered(0.3, lambda toy: POSITIONS >= 56), "lower on average"),
+        (lowered(0.02, lambda toy: 1), "lower on average"),
+        (lowered(0.08, lambda toy: toy.number % 16 == 3), "No known cause"),
+        (lambda toy: noisy(0.03 + 0.13 * (POSITIONS == 17), 2, top_k=0)(toy), "at position 17"),
+        (lambda toy: noisy([0.03, 0.1][toy.number % 2], 2, cached_tokens=toy.number % 2)(toy), "a cached prefix"),
+    ],
+    ids=[
+        "last eighth",
+        "last eighth, plainly",
+        "everywhere",
+        "a few rollouts",
+        "one position",
+        "cached, with no update",
+    ],
+)
+def test_what_only_a_group_test_finds_is_quoted_and_blamed_on_no_cause(tmp_path, many, fault, words):
+    engine = BFLOAT16 | {"weights_digest": "a"}
+    [cause] = causes(tmp_path, noisy(0.03, version=0), fault, toys=many, engines=[engine] * 2)
+    assert cause.code == "unexplained"
+    assert words in cause.evidence
+
+
+def test_a_faint_fault_in_cached_rollouts_after_an_update_is_a_stale_cache(tmp_path, many):
+    def candidate(toy):
+        is_cached = toy.number % 2
+        return noisy([0.01, 0.045][is_cached], 2, version=1, cached_tokens=8 * is_cached)(toy)
+
+    found = causes(tmp_path, noisy(0.015, version=1), candidate, toys=many, engines=[BFLOAT16] * 2)
+    assert named(found) == [("stale-cache", "candidate")]
+
+
+def test_a_faint_error_in_temperature(tmp_path, many):
+    hotter = noisy(0.03, 2, temperature=0.715)
+    assert causes(tmp_path, noisy(0.03), hotter, toys=many, engines=[BFLOAT16] * 2)[0].code == "sampling-params"

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltape.analysis.compare import compare
+from rolltape.analysis.noise.evidence import CRASHED
 from rolltape.diagnosis import causes, sample
 from rolltape.diagnosis.check import all_checks
 from rolltape.diagnosis.diagnose import diagnose
@@ -32,6 +33,27 @@ def test_the_command_names_raw_logprobs_without_loading_a_model(tmp_path):
     text = cli("diagnose", tmp_path / "baseline", tmp_path / "candidate", code=1).stdout
     assert "logprobs_mode=processed_logprobs" in text
     assert cli_json("diagnose", tmp_path / "baseline", tmp_path / "baseline")["causes"] == []
+
+
+def test_a_pair_that_was_hardly_compared_is_inconclusive(tmp_path):
+    write_trace(tmp_path / "baseline", map(make_rollout, range(50)))
+    write_trace(tmp_path / "candidate", [make_rollout(0)])
+    traces = tmp_path / "baseline", tmp_path / "candidate"
+
+    text = cli("diagnose", *traces, code=2).stdout
+    assert text.startswith("inconclusive") and "2%" in text and "nothing to explain" not in text
+    assert cli_json("diagnose", *traces, code=2)["verdict"] == "inconclusive"
+
+
+def test_a_crash_is_reported_without_loading_a_model(tmp_path):
+    baseline = write_trace(tmp_path / "baseline", map(make_rollout, range(8)))
+    candidate = write_trace(tmp_path / "candidate", map(make_rollout, range(7)))
+    candidate.manifest["replay"] = {"skipped": {CRASHED: 1}}
+
+    diagnosis = diagnose(compare(baseline, candidate))
+    [cause] = diagnosis.causes
+    assert (cause.code, cause.side, diagnosis.skipped) == ("unexplained", "candidate", {})
+    assert "crashed on 1 rollout" in cause.evidence
 
 
 def test_tests_that_need_a_model_are_named_when_there_is_none(tmp_path):
