@@ -47,6 +47,10 @@ class Options:
                 raise RolltapeError(f"--{name} must be at least 1, not {count}.")
 
     @property
+    def uses_ray(self) -> bool:
+        return bool(self.ray or self.workers)
+
+    @property
     def is_subset(self) -> bool:
         return self.ids is not None or bool(self.weight_versions or self.where or self.limit)
 

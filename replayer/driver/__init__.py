@@ -1,10 +1,14 @@
-"""Replays a trace on an engine: plans the jobs, runs them, and resumes where an earlier run stopped."""
+"""Replays a trace on an engine: selects rollouts, plans jobs, runs them, and measures the model's noise.
+
+A replay that was stopped resumes with the rollouts that its output lacks.
+"""
 
 import hashlib
 import json
 import os
 import re
 import shutil
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,8 +16,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rolltape.analysis.noise.evidence import CRASHED
 from rolltape.replayer.backends.http.server import HttpSettings
 from rolltape.replayer.driver import cluster, output
+from rolltape.replayer.driver.noise import noise_of_replay
 from rolltape.replayer.driver.plan import Task, plan
 from rolltape.replayer.driver.process import Crash, run_task
 from rolltape.replayer.driver.selection import Selected, select
@@ -41,11 +47,15 @@ def replay(
     into: str | os.PathLike[str],
     *,
     force: bool = False,
+    noise: bool = True,
     say: Callable[[str], None] = lambda text: None,
     progress: Callable[[int, int], None] = lambda done, total: None,
     **options: Any,
 ) -> Trace:
-    """Writes the replay to the trace `into`, and returns that. `options` are the fields of `Options`."""
+    """Writes the replay to the trace `into`, and returns that. `options` are the fields of `Options`.
+
+    With `noise`, it ends by measuring the model's rounding noise on a small sample, for `compare` to go by.
+    """
     trace = trace if isinstance(trace, Trace) else Trace(trace)
     asked = Options(**options)
     path = _output_path(trace, into)
@@ -65,11 +75,17 @@ def replay(
     with output.opened(path, notes | {"selected": len(selected)}, force):
         run = _Run(path, selected, asked, say, progress)
         try:
+            began = time.monotonic()
             run.complete(tasks)
+            notes |= run.result()
+            if noise:
+                on_cluster = asked.uses_ray and cluster.is_already_up()
+                if measured := noise_of_replay(trace, Trace(path), tasks, on_cluster, time.monotonic() - began, say):
+                    notes["noise"] = measured
         except KeyboardInterrupt:
             say(f"Interrupted. {_RESUME}")
             raise
-        update_manifest(path, replay=notes | run.result())
+        update_manifest(path, replay=notes)
         shutil.rmtree(path / REPORTS_FOLDER)
     return Trace(path)
 
@@ -132,7 +148,7 @@ class _Run:
 
         with ExitStack() as stack:
             run = self._run_here
-            if tasks and (self._options.ray or self._options.workers):
+            if tasks and self._options.uses_ray:
                 run = stack.enter_context(cluster.connected(self._selected, self._options.workers)).run
             while tasks:
                 done_before, crashes = len(self._done), run(tasks, self._meter())
@@ -186,7 +202,7 @@ class _Run:
 
         ids = left[0].job.ids
         if len(crash.task.job.ids) == 1:
-            self._skipped[ids[0]] = "they crash the engine"
+            self._skipped[ids[0]] = CRASHED
             return []
         return [crash.task.only(half) for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if half]
 

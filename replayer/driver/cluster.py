@@ -3,6 +3,7 @@
 import heapq
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,6 +62,18 @@ class Cluster:
                 self._ray.cancel(reference, force=True)
         return crashes
 
+    def call(self, function: Callable[..., Any], *arguments: Any, seconds: float | None) -> Any:
+        """On a node with a GPU, if there is any."""
+        gpus = int("GPU" in self._ray.cluster_resources())
+        remote = self._ray.remote(num_gpus=gpus, max_retries=0, max_calls=1)(_call_on_node)
+        reference = remote.remote(_variables(), function, *arguments)
+        try:
+            return self._ray.get(reference, timeout=seconds)
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        finally:
+            self._ray.cancel(reference, force=True)
+
     def _submit(self, task: Task) -> Iterator[tuple[Any, Task]]:
         available = int(self._ray.cluster_resources().get("GPU", 0))
         gpus = _gpus_per_engine(task) if available else 0
@@ -73,11 +86,10 @@ class Cluster:
             )
 
         room = sum(count // gpus for count in nodes) if gpus else 1
-        variables = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
         # Ray's own retry would write the shard's first rollouts twice.
         remote = self._ray.remote(num_gpus=gpus, max_retries=0, max_calls=1)(_run_on_node)
         for ids in shard(task.job.ids, self._selected, self._workers or room):
-            yield remote.remote(task.only(ids), variables | kernel_variables()), task.only(ids)
+            yield remote.remote(task.only(ids), _variables()), task.only(ids)
 
     def _outcome(self, reference: Any, task: Task) -> Crash | None:
         try:
@@ -118,6 +130,20 @@ def connected(selected: dict[str, Selected], workers: int | None) -> Iterator[Cl
         yield Cluster(ray, selected, workers)
     finally:
         ray.shutdown()
+
+
+def is_already_up() -> bool:
+    """Otherwise `connected` starts a cluster on this machine."""
+    return bool(os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()))
+
+
+def _variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)} | kernel_variables()
+
+
+def _call_on_node(variables: dict[str, str], function: Callable[..., Any], *arguments: Any) -> Any:
+    os.environ.update(variables)
+    return function(*arguments)
 
 
 def _gpus_per_engine(task: Task) -> int:

@@ -41,6 +41,7 @@ def run(
     where: Where = None,
     ray: Annotated[bool, typer.Option("--ray", help="Shard over the GPUs of a Ray cluster.")] = False,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Shard over this many Ray workers.")] = None,
+    no_noise: Annotated[bool, typer.Option("--no-noise", help="Do not measure the model's rounding noise.")] = False,
     force: Force = False,
     salvage: Salvage = False,
 ) -> None:
@@ -70,6 +71,7 @@ def run(
             ray=ray,
             workers=workers,
             force=force,
+            noise=not no_noise,
             say=say,
             progress=progress,
         )

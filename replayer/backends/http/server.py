@@ -83,20 +83,16 @@ class Client:
         )
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        method, data = ("POST", json.dumps(body)) if body else ("GET", None)
         try:
-            response = self._pool.request(
-                "POST" if body else "GET", self.url + path, body=json.dumps(body) if body else None
-            )
-        except urllib3.exceptions.HTTPError as error:
-            reason = getattr(error, "reason", error)
-            raise RolltapeError(
-                f"cannot reach {self.url}: {reason.__context__ or reason}. Check that the server is up."
-            ) from None
-        if response.status >= 300:
-            raise self._failure(response.status, response.data[:4096].decode(errors="replace"))
-
-        try:
+            response = self._pool.request(method, self.url + path, body=data)
+            if response.status >= 300:
+                raise self._failure(response.status, response.data[:4096].decode(errors="replace"))
             return json.loads(response.data)
+        except urllib3.exceptions.HTTPError as error:
+            last = getattr(error, "reason", error)
+            reason = last.__context__ or last
+            raise RolltapeError(f"cannot reach {self.url}: {reason}. Check that the server is up.") from None
         except ValueError:
             raise RolltapeError(f"{self.url}{path} does not answer in JSON. Give a vLLM server's URL.") from None
 

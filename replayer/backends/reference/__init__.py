@@ -1,6 +1,6 @@
 """The reference: transformers, and a full-vocabulary log-softmax after temperature, as a trainer computes it.
 
-This file says which model is loaded, and how. It needs no torch.
+This file says which model is loaded, and what is asked of it. It needs no torch.
 """
 
 import re
@@ -37,6 +37,24 @@ class ModelSettings:
     attn_implementation: str | None = None  # None: transformers' default for the architecture
     # Other weights for the same model: a full checkpoint, or a LoRA adapter.
     checkpoint: str | None = None
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The start of a rollout, with its prompt."""
+
+    ids: tuple[int, ...]
+    first: int  # the index of the first generated token
+    temperature: float
+
+
+@dataclass(frozen=True)
+class NoiseJob:
+    """Asks for the same logprobs in each of several dtypes."""
+
+    model: ModelSettings
+    dtypes: list[str]
+    excerpts: list[Excerpt]
 
 
 def run(job: Job, reporter: Reporter) -> None:

@@ -1,4 +1,4 @@
-"""Loads the reference model. Runs inside the reference's environment."""
+"""Loads the reference model. Runs in the reference's environment, or in vLLM's to measure noise."""
 
 import sys
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 from transformers.quantizers import AutoHfQuantizer
 
 from rolltape.recorder.worker.digests import embedding_digest, part_digests
@@ -17,6 +18,7 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.identity import tokenizer_digest
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_DTYPE_ARGUMENT = "dtype" if Version(transformers.__version__) >= Version("4.56") else "torch_dtype"
 # What transformers needs for a quantized checkpoint. Some of these compile kernels, so none is installed unasked.
 _QUANTIZERS = {"awq": "gptqmodel", "gptq": "gptqmodel optimum", "compressed-tensors": "compressed-tensors"}
 _UNQUANTIZED = "Name the unquantized model with --model"
@@ -40,6 +42,18 @@ class CastHead(torch.nn.Module):  # type: ignore[misc]
 def load_model(settings: ModelSettings) -> Any:
     # Trainers run a checkpoint in its own dtype. Most CPUs are several times faster in float32.
     dtype = {"cuda": "auto", "cpu": torch.float32}[DEVICE] if settings.dtype == "auto" else _dtype(settings.dtype)
+    model = load_weights(settings, dtype, device_map="auto" if DEVICE == "cuda" else None)
+
+    if quantization_of(load_config(settings)):
+        # compressed-tensors unpacks its weights when the whole model is first called, and we call the decoder first.
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))
+    if settings.head_dtype not in (None, "model") and _dtype(settings.head_dtype) != model.dtype:
+        model.set_output_embeddings(CastHead(model.get_output_embeddings(), _dtype(settings.head_dtype)))
+    return model.eval().requires_grad_(False)
+
+
+def load_weights(settings: ModelSettings, dtype: Any, device_map: str | None) -> Any:
     adapter = settings.checkpoint if is_adapter(settings.checkpoint) else None
     full = None if adapter else settings.checkpoint
     name, config = full or settings.model, load_config(settings)
@@ -49,12 +63,12 @@ def load_model(settings: ModelSettings) -> Any:
             name,
             revision=None if full else settings.revision,
             config=config,
-            dtype=dtype,
-            device_map="auto" if DEVICE == "cuda" else None,
+            device_map=device_map,
             trust_remote_code=settings.trust_remote_code,
             # Given even when None: a model's config.json could otherwise name a kernel to download from the hub.
             attn_implementation=settings.attn_implementation,
             output_loading_info=True,
+            **{_DTYPE_ARGUMENT: dtype},
         )
         if adapter:
             model.load_adapter(adapter)
@@ -62,14 +76,19 @@ def load_model(settings: ModelSettings) -> Any:
         raise _lacks_package(name, config, error) from error
     except (OSError, ValueError, RuntimeError) as error:
         raise _unloadable(settings.checkpoint or settings.model, error) from error
+
     _check_complete(name, model, loading["missing_keys"])
-    if _quantization_of(config):
-        # compressed-tensors unpacks its weights when the whole model is first called, and we call the decoder first.
-        with torch.no_grad():
-            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))
-    if settings.head_dtype not in (None, "model") and _dtype(settings.head_dtype) != model.dtype:
-        model.set_output_embeddings(CastHead(model.get_output_embeddings(), _dtype(settings.head_dtype)))
-    return model.eval().requires_grad_(False)
+    return model
+
+
+def parameter_count(settings: ModelSettings) -> int:
+    """Without loading any."""
+    config = load_config(settings)
+    # This imports the model's code, which an older torch cannot do on the meta device.
+    transformers.MODEL_MAPPING.get(type(config), None)
+    with torch.device("meta"):
+        model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
+    return int(model.num_parameters())
 
 
 def auto_class(config: Any) -> Any:
@@ -100,7 +119,7 @@ def load_config(settings: ModelSettings) -> Any:
     return config
 
 
-def _quantization_of(config: Any) -> dict[str, Any]:
+def quantization_of(config: Any) -> dict[str, Any]:
     """Empty for plain weights."""
     found = config.to_dict().get("quantization_config") or config.get_text_config().to_dict().get("quantization_config")
     return dict(found or {})
@@ -108,14 +127,15 @@ def _quantization_of(config: Any) -> dict[str, Any]:
 
 def _check_quantization(name: str, config: Any) -> None:
     """transformers passes over a method that it does not know, and takes the stored numbers for plain weights."""
-    if (quantization := _quantization_of(config)) and not AutoHfQuantizer.supports_quant_method(quantization):
+    if (quantization := quantization_of(config)) and not AutoHfQuantizer.supports_quant_method(quantization):
         method = quantization["quant_method"]
         raise RolltapeError(f"{name} is quantized with {method!r}, which transformers cannot read. {_UNQUANTIZED}.")
 
 
 def _check_complete(name: str, model: Any, missing: Iterable[str]) -> None:
     """transformers fills in what a checkpoint lacks with random weights. Text needs only the decoder and the head."""
-    used = (model.get_decoder(), model.get_output_embeddings())
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model.base_model
+    used = (decoder, model.get_output_embeddings())
     prefixes = tuple(f"{path}." if path else "" for path, module in model.named_modules() if module in used)
     if lacking := sorted(key for key in missing if key.startswith(prefixes)):
         raise RolltapeError(
@@ -184,7 +204,7 @@ def _dtype(spelled: str | None) -> Any:
 
 def _lacks_package(name: str, config: Any, error: ImportError) -> RolltapeError:
     install = f"uv pip install --python {sys.executable}"
-    if packages := _QUANTIZERS.get(_quantization_of(config).get("quant_method", "")):
+    if packages := _QUANTIZERS.get(quantization_of(config).get("quant_method", "")):
         return RolltapeError(
             f"{name} is quantized, and transformers needs more packages to read it. "
             f"{_UNQUANTIZED}, or install them: {install} {packages}"

@@ -17,9 +17,8 @@ from rolltape.replayer.backends.reference.batching import TokenSpan
 from rolltape.replayer.backends.reference.forward import logits_of
 from rolltape.replayer.backends.reference.model import (
     DEVICE,
-    auto_class,
-    load_config,
     load_model,
+    parameter_count,
     to_device,
     unscorable,
 )
@@ -63,9 +62,7 @@ class SketchService:
 
 def _best_dtype(settings: ModelSettings) -> str:
     """float32, the better judge of other engines' rounding, if it fits."""
-    config = load_config(settings)
-    with torch.device("meta"):
-        parameters = auto_class(config).from_config(config, trust_remote_code=False).num_parameters()
+    parameters = parameter_count(settings)
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
         free = sum(torch.cuda.mem_get_info(device)[0] for device in range(torch.cuda.device_count()))

@@ -17,7 +17,7 @@ from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
-from tests.replayer.backends.tiny_models import DECODER, build, largest_error
+from tests.replayer.backends.tiny_models import DECODER, architecture_errors, build, largest_error, noise_errors
 
 FOLDER = Path(sys.argv[1])
 MROPE = {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
@@ -131,6 +131,10 @@ def under_an_old_driver(path):
 
 
 def cases():
+    architectures = architecture_errors()
+    noise = {name: noise_errors(name, torch.bfloat16) for name in ("llama", "gemma2", "qwen3_moe", "mamba")}
+    noise |= {name: noise_errors(name, torch.float32) for name in ("gpt2", "mistral")}
+
     # Several passes of several windows, and one sequence that runs alone.
     forward.WINDOW["cpu"], forward.PASS["cpu"], forward.ALONE = 7, 20, range(2, 100)
     transformers.AttentionInterface.register("without_masks", without_masks)
@@ -141,6 +145,8 @@ def cases():
     }
     naming_a_kernel = saved("kernel", build("llama"), attn_implementation="kernels-community/flash-attn3")
     return {
+        "architectures": architectures,
+        "noise": noise,
         "cut_up": [largest_error(build(name)) for name in ("llama", "qwen3_moe", "gemma2")],
         "with_images": {name: with_images(name) for name in WITH_IMAGES},
         "quantized": {method: refusal(load_model, ModelSettings(path)) for method, path in quantized.items()},

@@ -12,6 +12,7 @@ from rolltape.replayer.environments import prepare
 from rolltape.replayer.environments.installer import uv
 from rolltape.replayer.job import Job
 from rolltape.replayer.reports import Reporter
+from rolltape.traces.errors import RolltapeError
 from tests.support import make_rollout, write_trace
 
 
@@ -28,6 +29,22 @@ def run_in_reference(function, folder):
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     return run_in_reference("cases", tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.mark.engine
+def test_sharing_and_slicing_change_no_number_in_any_architecture(found):
+    errors = dict(found["architectures"])
+    bfloat16_head, float32_head = errors.pop("on_grid")
+    assert bfloat16_head > 0.9 and float32_head < 0.2
+    assert max(errors.values()) < 1e-4, errors
+
+
+@pytest.mark.engine
+def test_one_load_rounds_as_a_model_that_was_loaded_in_each_dtype_does(found):
+    for name, errors in found["noise"].items():
+        assert errors["exact"] < 1e-4, (name, errors)
+        assert errors["bfloat16"] == pytest.approx(errors["loaded in bfloat16"], rel=0.25), (name, errors)
+        assert 0 < errors["float16"] < errors["bfloat16"] / 2, (name, errors)
 
 
 @pytest.mark.engine
@@ -91,9 +108,20 @@ def test_a_replay_on_a_cpu_is_in_float32_whatever_was_recorded(tiny_model, tmp_p
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     arguments = {"dtype": "bfloat16", "logprobs_mode": "processed_logprobs"}
     baseline = write_trace(tmp_path / "baseline", [make_rollout(0)], model=str(tiny_model), arguments=arguments)
-    replayed = replay(baseline, tmp_path / "out", engine="transformers", settings={"attn_implementation": "eager"})
+    settings = {"attn_implementation": "eager"}
+    replayed = replay(baseline, tmp_path / "out", engine="transformers", settings=settings)
     assert (replayed.engine.dtype, replayed.engine.config["worker.attention_backend"]) == ("float32", "eager")
     assert not replayed.replay["not_reproduced"]
+    assert list(replayed.replay["noise"]) == ["bfloat16"]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("digest", ["weights", "tokenizer"])
+def test_other_weights_or_another_tokenizer_stop_a_replay(tiny_model, tmp_path, digest):
+    engine = {"model": str(tiny_model), f"{digest}_digest": "0" * 16}
+    source = write_trace(tmp_path / "source", [make_rollout(0)], **engine)
+    with pytest.raises(RolltapeError, match=f"{digest} .* recorded"):
+        replay(source, tmp_path / "replayed", engine="transformers")
 
 
 def resolved(folder, **fields):

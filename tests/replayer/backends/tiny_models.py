@@ -1,7 +1,7 @@
-"""Run in the reference's environment: scores small random models both our way and the plain way, and prints JSON."""
+"""For the reference's environment: scores small random models both our way and the plain way."""
 
-import json
 import tempfile
+from unittest.mock import patch
 
 import numpy as np
 import peft
@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from rolltape.replayer.backends.logits import process
-from rolltape.replayer.backends.reference import ModelSettings, forward
+from rolltape.replayer.backends.reference import Excerpt, ModelSettings, NoiseJob, forward, noise
 from rolltape.replayer.backends.reference.forward import score
 from rolltape.replayer.backends.reference.model import CastHead, load_model
 
@@ -101,15 +101,35 @@ def adapter_error():
         return largest_error(loaded.cpu(), adapted.merge_and_unload())
 
 
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    # Small, so that windows and slices of the head end in the middle of sequences.
-    forward.WINDOW["cpu"], forward.HEAD_VALUES = 16, 5 * 300
-    results = {name: largest_error(build(name)) for name in ARCHITECTURES}
-    results |= {
+@patch.dict(forward.WINDOW, cpu=16)
+@patch.object(forward, "HEAD_VALUES", 5 * 300)
+def architecture_errors():
+    """With windows and slices of the head so small that they end in the middle of sequences."""
+    errors = {name: largest_error(build(name)) for name in ARCHITECTURES}
+    return errors | {
         "adapter": adapter_error(),
         "processing": processing_error(),
         "on_grid": [head_gaps_on_grid(False), head_gaps_on_grid(True)],
     }
-    print(json.dumps(results))
+
+
+def noise_errors(name, stored):
+    """Mean distances from float32, of what one load gives and of models that were loaded in each dtype."""
+    excerpts = [Excerpt(tuple(ids.tolist()), first, 0.8) for ids, first in spans()]
+    with tempfile.TemporaryDirectory() as folder, patch.object(noise, "_BATCH_TOKENS", 200):
+        build(name).to(stored).save_pretrained(folder)
+        # float16 comes first, to show that a pass leaves the weights as they were.
+        ours = noise.score_sample(NoiseJob(ModelSettings(folder), ["float16", "bfloat16", "float32"], excerpts))
+        exact, rounded = (load_model(ModelSettings(folder, dtype=dtype)) for dtype in ("float32", "bfloat16"))
+
+    def scored(model):
+        return np.concatenate([fields["logprobs"] for fields in score(model, spans(), [0.8] * 7, 0, lambda n: None)])
+
+    ours = {dtype: np.concatenate(logprobs) for dtype, logprobs in ours.items()}
+    pairs = {
+        "exact": (ours["float32"], scored(exact)),
+        "bfloat16": (ours["float32"], ours["bfloat16"]),
+        "float16": (ours["float32"], ours["float16"]),
+        "loaded in bfloat16": (scored(exact), scored(rounded)),
+    }
+    return {name: float(np.abs(one - other).mean()) for name, (one, other) in pairs.items()}

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -209,6 +210,25 @@ def test_a_cluster_that_is_already_up_gets_the_users_variables(cluster, server, 
     variables = {"RAY_ADDRESS": cluster, "VLLM_API_KEY": server.key}
     cli("replay", baseline.location, "-o", tmp_path / "out", "--engine", server.url, "--ray", env=variables)
     assert_reproduces(Trace(tmp_path / "out"), baseline)
+
+
+def test_a_call_for_the_noise_measurement_gets_a_gpu_and_the_users_variables_and_gives_its_error_back(cluster):
+    program = """
+import os
+from rolltape.replayer.driver import cluster, noise
+from rolltape.traces.errors import RolltapeError
+
+assert cluster.is_already_up()
+with cluster.connected({}, None) as nodes:
+    print(nodes.call(lambda: os.environ["CUDA_VISIBLE_DEVICES"].isdigit() and os.environ["HF_MINE"], seconds=None))
+    try:
+        nodes.call(noise._score, None, noise.Placement("sglang"), seconds=None)
+    except RolltapeError as error:
+        print(error)
+"""
+    variables = os.environ | {"RAY_ADDRESS": cluster, "HF_MINE": "mine"}
+    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True, check=False)
+    assert done.stdout.startswith("mine\nunknown engine 'sglang'"), done.stdout + done.stderr
 
 
 def test_an_engine_that_fits_on_no_one_node_is_refused_rather_than_waited_for(tmp_path):
