@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rolltape import compare, replay
+from rolltape import compare
 from rolltape.replayer.environments import prepare
 from tests.support.clusters import ray_cluster
 from tests.support.engines import (
@@ -17,6 +17,7 @@ from tests.support.engines import (
     assert_trace_is_what_was_received,
     details,
     record,
+    replay_without_noise,
     run_unrecorded,
     torchrun,
 )
@@ -54,7 +55,7 @@ def assert_guest(folder, engine, model, workers, options=(), **arguments):
 
 
 def assert_logprobs_are_the_engines(trace, folder, engine, within, **settings):
-    replayed = replay(trace, folder / "forced", engine=engine, weight_versions=[0], settings=settings)
+    replayed = replay_without_noise(trace, folder / "forced", engine=engine, weight_versions=[0], settings=settings)
     assert compare(trace, replayed).metrics["mean_abs_diff"] < within
     return replayed
 

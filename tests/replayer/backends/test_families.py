@@ -18,6 +18,7 @@ from tests.support.engines import (
     assert_trace_is_what_was_received,
     details,
     record,
+    replay_without_noise,
     write_plugin,
 )
 from tests.support.models import change_tensors
@@ -38,9 +39,13 @@ def record_update(folder, engine, weights, **arguments):
 def assert_switches_and_scores(trace, folder, engine, weights, within):
     """`within` bounds the mean delta. The other checkpoint would give over ten times as much."""
     # With room for two, one rollout waits at the update while the queue is full.
-    forced = replay(trace, folder / "forced", engine=engine, weights=weights, settings={"max_num_seqs": 2})
+    forced = replay_without_noise(
+        trace, folder / "forced", engine=engine, weights=weights, settings={"max_num_seqs": 2}
+    )
     # An engine that starts on the second checkpoint proves that the switches loaded it properly.
-    scored = replay(trace, folder / "scored", engine=engine, weights=weights, mode="score", weight_versions=[1])
+    scored = replay_without_noise(
+        trace, folder / "scored", engine=engine, weights=weights, mode="score", weight_versions=[1]
+    )
     assert (forced.token_count, scored.rollout_count) == (trace.token_count, 3)
     for candidate in (forced, scored):
         assert not candidate.replay["not_reproduced"]
@@ -147,7 +152,7 @@ def test_a_trained_mixture_of_experts(tmp_path):
     assert "experts" in compared_parts(forced)
 
     # transformers holds the experts in another order, and has the same digest of them.
-    options = {"engine": "transformers", "weight_versions": [1]}
+    options = {"engine": "transformers", "weight_versions": [1], "noise": False}
     with pytest.raises(RolltapeError, match=r"version 1: they differ in experts\."):
         replay(trace, tmp_path / "refused", weights=[base, base], settings={"dtype": "bfloat16"}, **options)
     scored = replay(trace, tmp_path / "reference", weights=weights, **options)

@@ -34,6 +34,7 @@ def test_a_replay_prints_once_and_stores_what_it_ran_with(tiny, tmp_path):
     write_trace(tmp_path / "trace", rollouts, model=str(tiny[0]), dtype="float32", arguments=arguments, config=config)
 
     options = ["--engine", V32, "--mode", "score", "--weights", tiny[1], "--other-weights", "--set", "dtype=bfloat16"]
+    options += ["--no-noise"]
     said = cli("replay", tmp_path / "trace", "-o", tmp_path / "out", *options, "--set", "hf_token=hunter2").stderr
     conditions = Trace(tmp_path / "out").replay["conditions"]
     assert all(said.count(sentence) == 1 for sentence in conditions)

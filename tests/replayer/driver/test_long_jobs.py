@@ -9,7 +9,7 @@ from rolltape.replayer.driver import replay
 from rolltape.traces.reader import Trace
 from tests.replayer.running import are_gone, started, wait_for, whole_rollouts, workers_of
 from tests.support import make_rollout, write_trace
-from tests.support.engines import V18
+from tests.support.engines import V18, replay_without_noise
 from tests.support.models import write_adapter
 
 pytestmark = pytest.mark.engine
@@ -25,7 +25,8 @@ def in_one_go(tmp_path_factory, tiny_model):
     """A baseline with one rollout that no engine takes, its replay in one process, and what the bar was told."""
     folder, seen = tmp_path_factory.mktemp("long"), []
     rollouts = [make_rollout(number, tokens=TOKENS, group=f"g{number // 4}") for number in range(ROLLOUTS)]
-    baseline = write_trace(folder / "baseline", [make_rollout(99, tokens=300), *rollouts], model=str(tiny_model))
+    rollouts.insert(0, make_rollout(99, tokens=300))
+    baseline = write_trace(folder / "baseline", rollouts, model=str(tiny_model), dtype="float32")
     replayed = replay(baseline, folder / "out", engine=V18, settings=SETTINGS, progress=lambda n, _: seen.append(n))
     return baseline, replayed, seen
 
@@ -103,6 +104,6 @@ def test_a_rollout_that_crashes_the_engine_does_not_end_the_run(tiny_model, tmp_
     rollouts = [make_rollout(0, lora={"name": "policy", "path": str(adapter)}), make_rollout(1)]
     baseline = write_trace(tmp_path / "baseline", rollouts, model=str(tiny_model))
     settings = SETTINGS | {"enable_lora": True, "dtype": "bfloat16"}
-    replayed = replay(baseline, tmp_path / "out", engine=V18, settings=settings)
+    replayed = replay_without_noise(baseline, tmp_path / "out", engine=V18, settings=settings)
     assert [rollout.id for rollout in replayed.rollouts()] == ["r1"]
     assert replayed.replay["skipped"] == {"they crash the engine": 1}
