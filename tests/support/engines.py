@@ -108,13 +108,13 @@ def free_port():
             return port
 
 
-def replay_without_noise(trace, into, **options):
+def quick_replay(trace, into, **options):
     """For tests that ask for no verdict in 16 bits: measuring the noise takes another process."""
     return replay(trace, into, noise=False, **options)
 
 
 def assert_replays(trace, into, **options):
-    comparison = compare(trace, replay_without_noise(trace, into, **options))
+    comparison = compare(trace, quick_replay(trace, into, **options))
     assert comparison.summary.tokens == trace.token_count
     assert comparison.metrics["max_abs_diff"] < 1e-3
     return comparison.candidate

@@ -16,8 +16,8 @@ from tests.support.engines import (
     SHARED_CORES,
     assert_trace_is_what_was_received,
     details,
+    quick_replay,
     record,
-    replay_without_noise,
     run_unrecorded,
     torchrun,
 )
@@ -55,7 +55,7 @@ def assert_guest(folder, engine, model, workers, options=(), **arguments):
 
 
 def assert_logprobs_are_the_engines(trace, folder, engine, within, **settings):
-    replayed = replay_without_noise(trace, folder / "forced", engine=engine, weight_versions=[0], settings=settings)
+    replayed = quick_replay(trace, folder / "forced", engine=engine, weight_versions=[0], settings=settings)
     assert compare(trace, replayed).metrics["mean_abs_diff"] < within
     return replayed
 

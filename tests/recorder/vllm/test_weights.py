@@ -13,8 +13,8 @@ from tests.support.engines import (
     V32,
     assert_trace_is_what_was_received,
     details,
+    quick_replay,
     record,
-    replay_without_noise,
 )
 from tests.support.models import write_adapter
 
@@ -172,7 +172,7 @@ def test_each_way_of_updating_a_lora_adapter_is_a_new_version(tiny, tmp_path):
 def test_a_float32_head_on_a_release_that_lacks_the_setting(pipelined, tiny, tmp_path):
     def share_of_gaps_on_the_bfloat16_grid(name, **settings):
         options = {"weights": list(map(str, tiny)), "settings": {"dtype": "bfloat16"} | settings, "limit": 1}
-        (rollout,) = replay_without_noise(pipelined[0], tmp_path / name, engine=V18, **options).rollouts()
+        (rollout,) = quick_replay(pipelined[0], tmp_path / name, engine=V18, **options).rollouts()
         gaps = 64 * np.diff(rollout.top_logprobs)
         return np.mean(np.abs(gaps - gaps.round()) < 1e-3)
 

@@ -18,7 +18,7 @@ from rolltape.replayer.environments import prepare
 from rolltape.traces.reader import Trace
 from tests.replayer.running import wait_for
 from tests.support import cli, cli_json, make_rollout, write_trace
-from tests.support.engines import V0, V18, V32, free_port, replay_without_noise
+from tests.support.engines import V0, V18, V32, free_port, quick_replay
 
 pytestmark = pytest.mark.engine
 
@@ -63,9 +63,9 @@ def test_bisect_finds_the_logprobs_mode_as_its_page_says_and_reuses_its_runs(rec
 def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, spec, flags, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-key-for-the-test")
     with vllm_serve(spec, recording.engine.model, tmp_path / "log", *flags) as url:
-        scored = replay_without_noise(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
-        free = replay_without_noise(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
-        stepped = replay_without_noise(
+        scored = quick_replay(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
+        free = quick_replay(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
+        stepped = quick_replay(
             recording, tmp_path / "stepped", engine=url, limit=3, settings={"prompt_logprobs_limit": 9}
         )
     assert scored.replay["skipped"] == {"frequency_penalty, bad_words cannot be reproduced over HTTP": 1}
@@ -82,7 +82,7 @@ def test_a_newer_server_scores_and_regenerates_what_older_ones_cannot(tiny_model
         rollout = make_rollout(0, tokens, prompt_token_ids=prompt, sampling={"seed": 1} | sampling)
         source = write_trace(tmp_path / f"{name}-source", [rollout], model=str(tiny_model))
         return replace(
-            next(replay_without_noise(source, tmp_path / name, engine=url, mode="free", top_k=20).rollouts()), id=name
+            next(quick_replay(source, tmp_path / name, engine=url, mode="free", top_k=20).rollouts()), id=name
         )
 
     with vllm_serve(V32, tiny_model, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
@@ -100,7 +100,7 @@ def test_a_newer_server_scores_and_regenerates_what_older_ones_cannot(tiny_model
         begun = client.call("/tokenize", {"prompt": "la la"})["tokens"]
         made.append(replace(greedy, id="begun", token_ids=np.resize(begun, 10), sampling={"bad_words": ["la la"]}))
         baseline = write_trace(tmp_path / "baseline", made, model=str(tiny_model))
-        scored = replay_without_noise(baseline, tmp_path / "scored", engine=url)
+        scored = quick_replay(baseline, tmp_path / "scored", engine=url)
     banned, truncated, _, full, *_ = made
     assert banned.token_ids[0] != greedy.token_ids[0] and spelled.startswith("yes")
     assert len(full.prompt_token_ids) + len(full.token_ids) == 512

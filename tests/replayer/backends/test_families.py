@@ -17,8 +17,8 @@ from tests.support.engines import (
     V32,
     assert_trace_is_what_was_received,
     details,
+    quick_replay,
     record,
-    replay_without_noise,
     write_plugin,
 )
 from tests.support.models import change_tensors
@@ -39,13 +39,9 @@ def record_update(folder, engine, weights, **arguments):
 def assert_switches_and_scores(trace, folder, engine, weights, within):
     """`within` bounds the mean delta. The other checkpoint would give over ten times as much."""
     # With room for two, one rollout waits at the update while the queue is full.
-    forced = replay_without_noise(
-        trace, folder / "forced", engine=engine, weights=weights, settings={"max_num_seqs": 2}
-    )
+    forced = quick_replay(trace, folder / "forced", engine=engine, weights=weights, settings={"max_num_seqs": 2})
     # An engine that starts on the second checkpoint proves that the switches loaded it properly.
-    scored = replay_without_noise(
-        trace, folder / "scored", engine=engine, weights=weights, mode="score", weight_versions=[1]
-    )
+    scored = quick_replay(trace, folder / "scored", engine=engine, weights=weights, mode="score", weight_versions=[1])
     assert (forced.token_count, scored.rollout_count) == (trace.token_count, 3)
     for candidate in (forced, scored):
         assert not candidate.replay["not_reproduced"]

@@ -9,7 +9,7 @@ from rolltape.replayer.driver import replay
 from rolltape.traces.reader import Trace
 from tests.replayer.running import are_gone, started, wait_for, whole_rollouts, workers_of
 from tests.support import make_rollout, write_trace
-from tests.support.engines import V18, replay_without_noise
+from tests.support.engines import V18, quick_replay
 from tests.support.models import write_adapter
 
 pytestmark = pytest.mark.engine
@@ -104,6 +104,6 @@ def test_a_rollout_that_crashes_the_engine_does_not_end_the_run(tiny_model, tmp_
     rollouts = [make_rollout(0, lora={"name": "policy", "path": str(adapter)}), make_rollout(1)]
     baseline = write_trace(tmp_path / "baseline", rollouts, model=str(tiny_model))
     settings = SETTINGS | {"enable_lora": True, "dtype": "bfloat16"}
-    replayed = replay_without_noise(baseline, tmp_path / "out", engine=V18, settings=settings)
+    replayed = quick_replay(baseline, tmp_path / "out", engine=V18, settings=settings)
     assert [rollout.id for rollout in replayed.rollouts()] == ["r1"]
     assert replayed.replay["skipped"] == {"they crash the engine": 1}
