@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from rich.style import Style
 
 from rolltape.analysis.summary import Summary
+from rolltape.analysis.wording import describe_noise
 from rolltape.traces.text import counted, printable, printable_lines
 from rolltape.tui.model import overview
 from rolltape.tui.model.formatting import MISSING, number
@@ -30,15 +31,17 @@ _BOTTOM = _TOP + _HEIGHT
 
 def render_report(session: Session, rollouts: int) -> str:
     """Quotes the text of the `rollouts` worst."""
-    assert session.comparison
-    summary = session.comparison.summary
+    summary = session.summary
+    assert summary
     with_text = quotes_text(session, rollouts)
+
+    causes = _section("Causes", *_causes(session))
+    findings = _section("Findings", *map(_finding, overview.finding_rows(summary)))
 
     body = [
         *_head(session, summary, with_text),
-        *_section("Causes", *_causes(session)),
-        *_section("Findings", *[_tag("p", finding) for finding in overview.findings(summary)]),
-        *_section("Metrics", _metrics(summary)),
+        *(findings + causes if overview.findings_come_first(summary) else causes + findings),
+        *_section("Metrics", *_metrics(summary)),
         _tag("div", *map(_plot, comparison_plots(summary)), class_="plots"),
         *_section("Worst rollouts", *(_worst_rollouts(session, rollouts) if with_text else [])),
         *_section("Settings that differ", *_settings(session)),
@@ -97,7 +100,8 @@ def _head(session: Session, summary: Summary, with_text: bool) -> Iterator[Html]
     yield _tag("h1", _tag("span", badge.text.strip(), class_=f"badge {badge.role}"), " ", overview.headline(summary))
 
     rows = [[side, trace.engine.title, overview.engine_facts(trace.engine)] for side, trace in session.traces.items()]
-    yield _tag("table", *map(_row, rows), class_="engines")
+    noise = _tag("tr", _tag("td", "noise"), _tag("td", describe_noise(summary.noise), colspan=2, class_="muted"))
+    yield _tag("table", *map(_row, rows), noise, class_="engines")
 
     for warning in session.warnings(with_text):
         yield _tag("p", warning, class_="lower")
@@ -121,12 +125,17 @@ def _causes(session: Session) -> Iterator[Html]:
     yield _tag("p", overview.ABOUT_CAUSES, class_="muted")
 
 
-def _metrics(summary: Summary) -> Html:
+def _finding(row: overview.FindingRow) -> Html:
+    code = [_tag("code", row.finding.code, class_="key"), ": "] if row.finding else []
+    return _tag("p", _tag("span", row.mark.text, class_=row.mark.role), " ", *code, row.text)
+
+
+def _metrics(summary: Summary) -> list[Html]:
     cards = [
         _tag("div", _tag("small", row.title), _tag("b", row.value), _tag("small", row.interval, title="95% interval"))
         for row in overview.metric_rows(summary)
     ]
-    return _tag("div", *cards, class_="metrics")
+    return [_tag("div", *cards, class_="metrics")] if cards else []
 
 
 def _settings(session: Session) -> Iterator[Html]:
@@ -146,8 +155,10 @@ def _worst_rollouts(session: Session, most: int) -> Iterator[Html]:
 
     rollouts = session.listing.rollouts
     rows = pc.array_sort_indices(rollouts["severity"], order="descending")[:most]
+    # Where no token diverges, the first is a finding's example and need not be severe.
+    ids = dict.fromkeys(filter(None, [session.first_rollout(), *rollouts["id"].take(rows).to_pylist()]))
 
-    for rank, rollout in enumerate(rollouts["id"].take(rows).to_pylist()):
+    for rank, rollout in enumerate(list(ids)[:most]):
         view = session.view(rollout)
         status = view.status()
         title = _tag(

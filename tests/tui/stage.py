@@ -9,6 +9,7 @@ from functools import partial, wraps
 
 import numpy as np
 
+from rolltape.analysis.wording import describe, describe_noise
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.reader import Trace
 from rolltape.traces.rollout import Rollout
@@ -50,8 +51,9 @@ def write_tokenizer(folder):
 def rollout(id, text=STORY, prompt=PROMPT, **fields):
     ids = encode(text)
     logprobs = -(np.arange(len(ids)) % 7 + 2).astype(np.float32) / 4
+    ships, sea = encode(" ships sea")
     made = {
-        "top_ids": np.stack([ids, np.full(len(ids), encode(" ships")[0])], 1),
+        "top_ids": np.stack([ids, np.where(ids == ships, sea, ships)], 1),
         "top_logprobs": np.stack([logprobs, logprobs - 1], 1),
         "sampling": {"temperature": 1.0},
         "finish_reason": "stop",
@@ -96,6 +98,43 @@ def write_pair(folder):
     )
 
 
+# Pairs in which no sampled token diverges, and their verdicts.
+QUIET_PAIRS = {
+    "rounding": "parity",
+    "one rollout of six": "inconclusive",
+    "one logprob known": "inconclusive",
+    "other weights": "diverged",
+    "other top-k lists": "diverged",
+}
+
+
+def write_quiet_pair(folder, kind):
+    baseline = [rollout(f"r{n}") for n in range(6)]
+    candidate = list(baseline)
+
+    if kind == "rounding":
+        candidate = [shifted(each, {3: (-1) ** n * 1e-6}) for n, each in enumerate(baseline)]
+    elif kind == "one rollout of six":
+        candidate = baseline[:1]
+    elif kind == "one logprob known":
+        candidate = [dataclasses.replace(each, unknown=np.arange(len(each.token_ids)) > 0) for each in baseline]
+    elif kind == "other top-k lists":
+        top_logprobs = baseline[4].top_logprobs.copy()
+        top_logprobs[ONSET:, 1] -= 3
+        candidate[4] = dataclasses.replace(baseline[4], top_logprobs=top_logprobs)
+
+    return (
+        write(folder / "baseline", baseline, weights_digest="a"),
+        write(folder / "candidate", candidate, weights_digest="b" if kind == "other weights" else "a"),
+    )
+
+
+def what_diff_says(summary):
+    """The lines under its verdict, and the source of the noise."""
+    _, *lines = describe(summary).split("\n\n")[0].splitlines()
+    return [*map(str.strip, lines), describe_noise(summary.noise)]
+
+
 def driven(test):
     """Runs an async test."""
 
@@ -118,6 +157,7 @@ class User:
                 await asyncio.sleep(0.005)
 
             await self.pilot.pause(0)
+            assert self.app.return_code is None, self.app.return_value
             screen = self.app.screen
             queued = any(node.message_queue_size for node in [self.app, *screen.walk_children(with_self=True)])
             is_busy = queued or running_tasks(self.app) or screen._layout_required or not self.app.session

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from rolltape.analysis.compare import compare
 from rolltape.cli import main
 from rolltape.commands.common import already_warned
 from rolltape.tui.model.session import Session
 from rolltape.tui.report import render_report
 from tests.support import cli
-from tests.tui.stage import HOSTILE, rollout, shifted, write
+from tests.tui.stage import HOSTILE, QUIET_PAIRS, rollout, shifted, what_diff_says, write, write_quiet_pair
 from tests.tui.terminal import Terminal
 
 
@@ -122,3 +123,16 @@ def test_report_loads_nothing_and_keeps_text_as_text(tmp_path, vocabulary):
     assert not {"src", "href", "onerror"} & document.attributes
     assert "\x1b" not in html and "url(" not in html
     assert "Worst rollouts" not in render_report(session, 0)
+
+
+@pytest.mark.parametrize(("kind", "verdict"), QUIET_PAIRS.items())
+def test_report_says_what_diff_says_where_no_token_diverges(tmp_path, in_process, kind, verdict):
+    traces = write_quiet_pair(tmp_path, kind)
+    in_process("report", *[trace.location for trace in traces], "-o", tmp_path / "report.html", "--rollouts", 1)
+
+    text = Document((tmp_path / "report.html").read_text(encoding="utf-8")).text
+    for words in [verdict, *what_diff_says(compare(*traces).summary)]:
+        assert words in text
+    assert ("✓" in text) == (verdict == "parity")
+    assert ("Fix:" in text.partition("Findings")[2]) == (verdict == "diverged")
+    assert ("✗ top-k30 tokens" in text) == (kind == "other top-k lists")

@@ -4,10 +4,12 @@ import dataclasses
 import os
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from rolltape.analysis.summary import Finding
 from rolltape.diagnosis.result import Cause, Diagnosis
 from rolltape.tui.model.rollout_view import RolloutView
 from rolltape.tui.model.session import Session
@@ -25,13 +27,21 @@ class Staged(Session):
 
     def view(self, rollout):
         pair = self.listing.pair(rollout)
-        return RolloutView(self.vocabulary, dataclasses.replace(pair, floor=np.full(len(pair.delta), 0.01)), True)
+        return RolloutView(
+            self.vocabulary, dataclasses.replace(pair, floor=np.full(len(pair.delta), 0.01)), self.summary
+        )
 
 
 def staged(pair, vocabulary):
     comparison = Session.open(*pair, vocabulary).comparison
     rollouts = comparison.rollouts.drop_columns("severity").append_column("severity", pa.array([0, 0, 9.5, 0, 2.5, 0]))
-    summary = dataclasses.replace(comparison.summary, reasons=["A reason."], findings=[], intervals={"k3_kl": [0, 1]})
+    summary = dataclasses.replace(
+        comparison.summary,
+        reasons=["A reason."],
+        findings=[Finding("stale-cache", True, 1, 30, "A finding.", "r4")],
+        noise=msgspec.structs.replace(comparison.noise, body=0.001, tail=10.0),
+        intervals={"k3_kl": [0, 1]},
+    )
     return Staged(dataclasses.replace(comparison, rollouts=rollouts, summary=summary), vocabulary)
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from rolltape.analysis.summary import Summary
+from rolltape.analysis.summary import Finding, Summary, Verdict
+from rolltape.analysis.wording import describe_sensitivity
 from rolltape.diagnosis.result import Cause
 from rolltape.traces.engine import Engine
 from rolltape.traces.text import counted
@@ -24,6 +25,24 @@ _METRICS = {
     "top1_agreement": "top-1 agreement",
 }
 _SHOWN_IN_PERCENT = ("clip_rate_ppo", "clip_rate_gspo", "ess_unclamped", "top1_agreement")
+_BADGES = {
+    "identical": ("✓", "good_badge"),
+    "parity": ("✓", "good_badge"),
+    "inconclusive": ("?", "unsure_badge"),
+    "diverged": ("✗", "bad_badge"),
+}
+
+
+@dataclass(frozen=True)
+class FindingRow:
+    """A reason for the verdict, or a finding."""
+
+    text: str
+    finding: Finding | None = None
+
+    @property
+    def mark(self) -> Phrase:
+        return Phrase("✗", "lower") if self.finding and self.finding.diverges else Phrase("•", "muted")
 
 
 @dataclass(frozen=True)
@@ -33,8 +52,9 @@ class MetricRow:
     interval: str
 
 
-def badge(verdict: str) -> Phrase:
-    return Phrase(f" ✗ {verdict} ", "bad_badge") if verdict == "diverged" else Phrase(f" ✓ {verdict} ", "good_badge")
+def badge(verdict: Verdict) -> Phrase:
+    mark, role = _BADGES[verdict]
+    return Phrase(f" {mark} {verdict} ", role)
 
 
 def headline(summary: Summary) -> str:
@@ -45,8 +65,10 @@ def headline(summary: Summary) -> str:
         return f"Every logprob is the same: {rollouts}, {tokens}."
     if summary.verdict == "parity":
         return f"The two agree within the noise floor: {rollouts}, {tokens}."
+    if summary.verdict == "inconclusive":
+        return f"Too little was compared to tell: {rollouts}, {tokens}."
     if not summary.diverged_rollouts:
-        return f"No one rollout diverges, but taken together they do; {tokens} compared."
+        return f"No sampled token diverges, but the pair does: {rollouts}, {tokens} compared."
     return f"{summary.diverged_rollouts:,} of {rollouts} diverge; {tokens} compared."
 
 
@@ -59,9 +81,24 @@ def cause_facts(cause: Cause) -> str:
     return f"{cause.share:.0%} of the mismatch{side}"
 
 
-def findings(summary: Summary) -> list[str]:
-    messages = [finding.message for finding in summary.findings]
-    return list(dict.fromkeys([*summary.reasons, *messages]))
+def finding_rows(summary: Summary) -> list[FindingRow]:
+    """In the order and the words of `diff`."""
+    said = {finding.message for finding in summary.findings}
+    listed = [FindingRow(reason) for reason in summary.reasons if reason not in said]
+
+    for finding in summary.findings:
+        position = "" if finding.position is None else f", position {finding.position}"
+        example = f" See rollout {finding.rollout}{position}." if finding.rollout else ""
+        listed.append(FindingRow(finding.message + example, finding))
+
+    if summary.sensitivity:
+        listed.append(FindingRow(describe_sensitivity(summary.sensitivity)))
+    return listed
+
+
+def findings_come_first(summary: Summary) -> bool:
+    """Without a divergent token to show, they are what accounts for the verdict."""
+    return summary.verdict != "diverged" or not summary.worst
 
 
 def metric_rows(summary: Summary) -> list[MetricRow]:

@@ -9,6 +9,7 @@ import numpy as np
 from rich.cells import get_character_cell_size
 
 from rolltape.analysis.listing import Pair
+from rolltape.analysis.summary import Summary
 from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.text import counted
 from rolltape.tui.model.formatting import Phrase, number, visible
@@ -108,7 +109,7 @@ class TextSection:
 class RolloutView:
     """A *token* is counted from the start of the prompt, and a *position* from `origin`, the first generated token."""
 
-    def __init__(self, vocabulary: Vocabulary, pair: Pair, compared: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, pair: Pair, summary: Summary | None) -> None:
         self.id = pair.id
         self.vocabulary = vocabulary
 
@@ -119,7 +120,7 @@ class RolloutView:
         self.candidate = pair.candidate if pair.baseline else None
         self.pair = pair if self.candidate else None
         self.only_in = None
-        if compared and not self.pair:
+        if summary and not self.pair:
             self.only_in = "baseline" if pair.baseline else "candidate"
 
         self.token_ids = np.concatenate([baseline.prompt_token_ids, baseline.token_ids])
@@ -133,6 +134,14 @@ class RolloutView:
             self.fork = _first_difference(baseline.token_ids, self.candidate.token_ids)
             if self.fork is not None:
                 self.branch = DecodedText(vocabulary, self.candidate.token_ids[self.fork :])
+
+        # Those that make the pair diverge, and give this rollout as their example.
+        findings = summary.findings if summary else []
+        self._findings = [finding for finding in findings if finding.diverges and finding.rollout == self.id]
+
+        self._prompt_fork = None
+        if self.candidate:
+            self._prompt_fork = _first_difference(baseline.prompt_token_ids, self.candidate.prompt_token_ids)
 
         self.notes = self._notes()
         noted = np.array([token for token in self.notes if token < self.length], int)
@@ -176,9 +185,11 @@ class RolloutView:
             return Phrase(f"✗ diverges at token {self.pair.first_divergence}", "lower")
         if self.fork is not None:
             return Phrase(f"forks at token {self.fork}", "accent")
-        if self.notes:
+        if self._prompt_fork is not None:
             return Phrase("✗ the prompts differ", "lower")
-        return Phrase("✓ no divergence", "good")
+        if self._findings:
+            return Phrase(f"✗ {self._findings[0].code}", "lower")
+        return Phrase("no divergent token", "good")
 
     def facts(self) -> str:
         rollout = self.baseline
@@ -239,8 +250,7 @@ class RolloutView:
         if not (self.candidate and self.pair):
             return notes
 
-        other_prompt = self.candidate.prompt_token_ids
-        differing = _first_difference(self.baseline.prompt_token_ids, other_prompt)
+        other_prompt, differing = self.candidate.prompt_token_ids, self._prompt_fork
         if differing is not None and self.origin:
             has = f"has {self.vocabulary.label(other_prompt[differing])}" if differing < len(other_prompt) else "ends"
             notes[min(differing, self.origin - 1)] = f"the prompts differ: the candidate's {has}"
@@ -251,6 +261,10 @@ class RolloutView:
 
         if self.fork is not None:
             notes.setdefault(self.origin + self.fork, f"fork: token {self.fork}")
+
+        for finding in self._findings:
+            if finding.position is not None and not notes:
+                notes[self.origin + finding.position] = f"{finding.code}: token {finding.position}"
         return notes
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from rolltape.analysis.compare import Comparison, compare_or_list
 from rolltape.analysis.listing import Listing, list_trace
 from rolltape.analysis.pairing.join import Progress
+from rolltape.analysis.summary import Summary
 from rolltape.diagnosis.result import Diagnosis
 from rolltape.traces.columns import Array
 from rolltape.traces.engine import INCIDENTAL
@@ -59,6 +60,10 @@ class Session:
         return self.listing if isinstance(self.listing, Comparison) else None
 
     @property
+    def summary(self) -> Summary | None:
+        return self.comparison.summary if self.comparison else None
+
+    @property
     def traces(self) -> dict[str, Trace]:
         baseline, candidate = self.listing.baseline, self.listing.candidate
         return {"baseline": baseline, "candidate": candidate} if candidate else {"trace": baseline}
@@ -75,9 +80,13 @@ class Session:
         return list(dict.fromkeys(found))
 
     def first_rollout(self) -> str | None:
-        """The worst of a comparison, or the first of one trace."""
-        if self.comparison and (worst := self.comparison.summary.worst):
-            return str(worst["rollout"])
+        """The worst of a comparison, or else one that shows why it diverged; or the first of one trace."""
+        if summary := self.summary:
+            if summary.worst:
+                return summary.worst["rollout"]
+            for finding in summary.findings:
+                if finding.diverges and finding.rollout:
+                    return finding.rollout
 
         rollouts = self.listing.rollouts
         if not len(rollouts):
@@ -93,7 +102,7 @@ class Session:
     def view(self, rollout: str) -> RolloutView:
         view = self.views.pop(rollout, None)
         if view is None:
-            view = RolloutView(self.vocabulary, self.listing.pair(rollout), bool(self.comparison))
+            view = RolloutView(self.vocabulary, self.listing.pair(rollout), self.summary)
 
         self.views[rollout] = view
         for oldest in list(self.views)[:-_CACHED_VIEWS]:

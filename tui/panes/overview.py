@@ -10,7 +10,8 @@ from rich.table import Column, Table
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from rolltape.analysis.summary import Summary
+from rolltape.analysis.summary import Finding, Summary
+from rolltape.analysis.wording import describe_noise
 from rolltape.diagnosis.result import Cause, Diagnosis
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.text import counted
@@ -24,6 +25,7 @@ from rolltape.tui.widgets.canvas import Canvas, Line, beside, fit, hanging, para
 from rolltape.tui.widgets.charts import GAP, draw_plots
 from rolltape.tui.widgets.token_text import excerpt
 
+_SIDE_WIDTH = 11
 _METRICS_WIDTH = 50
 # From this width on, the metrics stand beside the causes.
 _TWO_COLUMNS = 122
@@ -34,11 +36,10 @@ Parts = Iterator[RenderableType]
 
 class OverviewPane(Pane):
     TITLE = "Overview"
-    KEYS: ClassVar[Keys] = {"enter": "first divergence", "c": "a cause's token", "j k": "scroll", "y": "copy"}
-    KEYS_ALONE: ClassVar[Keys] = {"enter": "first rollout", "j k": "scroll", "y": "copy"}
+    KEYS: ClassVar[Keys] = {"j k": "scroll", "y": "copy"}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open_first"),
-        Binding("c", "next_cause"),
+        Binding("c", "next_example"),
         Binding("y", "copy"),
     ]
 
@@ -46,10 +47,10 @@ class OverviewPane(Pane):
         super().__init__(session)
         self.diagnosis: Diagnosis | RolltapeError | None = None
 
-        self._summary = session.comparison.summary if session.comparison else None
+        self._summary = session.summary
         self._plots = comparison_plots(self._summary) if self._summary else []
         self._worst: RolloutView | None = None
-        self._last_cause = -1
+        self._last_example = -1
         self._diagnosing = TaskSlot(self)
         self._canvas = Canvas(self._draw, "summary", scrolls=True)
 
@@ -57,7 +58,11 @@ class OverviewPane(Pane):
         yield self._canvas
 
     def keys(self) -> Keys:
-        return self.KEYS if self._summary else self.KEYS_ALONE
+        summary = self._summary
+        keys = {"enter": "first divergence" if summary and summary.worst else "open a rollout"}
+        if self._examples:
+            keys["c"] = "next example"
+        return keys | self.KEYS
 
     def on_mount(self) -> None:
         if not self._summary:
@@ -73,15 +78,15 @@ class OverviewPane(Pane):
         if rollout := self.session.first_rollout():
             self.post_message(Jump(rollout))
 
-    def action_next_cause(self) -> None:
-        if self._causes:
-            self.action_open_cause((self._last_cause + 1) % len(self._causes))
+    def action_next_example(self) -> None:
+        if self._examples:
+            self.action_open_example((self._last_example + 1) % len(self._examples))
 
-    def action_open_cause(self, index: int) -> None:
-        self._last_cause = index
-        cause = self._causes[index]
-        if cause.rollout:
-            self.post_message(Jump(cause.rollout, cause.position))
+    def action_open_example(self, index: int) -> None:
+        self._last_example = index
+        example = self._examples[index]
+        assert example.rollout
+        self.post_message(Jump(example.rollout, example.position))
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self._canvas.plain_text(_COPIED_WIDTH))
@@ -89,6 +94,12 @@ class OverviewPane(Pane):
     @property
     def _causes(self) -> list[Cause]:
         return self.diagnosis.causes if isinstance(self.diagnosis, Diagnosis) else []
+
+    @property
+    def _examples(self) -> list[Cause | Finding]:
+        """The causes and findings that name a rollout."""
+        claims: list[Cause | Finding] = [*self._causes, *(self._summary.findings if self._summary else [])]
+        return [claim for claim in claims if claim.rollout]
 
     def _show_plots(self, plots: list[Plot]) -> None:
         self._plots = plots
@@ -124,17 +135,20 @@ class OverviewPane(Pane):
 
         title_width = max(len(trace.engine.title) for trace in traces.values()) + 2
         for side, trace in traces.items():
-            line = Line((side.ljust(11), "muted"), trace.engine.title.ljust(title_width))
+            line = Line((side.ljust(_SIDE_WIDTH), "muted"), trace.engine.title.ljust(title_width))
             facts = fit(overview.engine_facts(trace.engine), max(width - line.width, 0))
             yield Line(line, (facts, "muted"))
 
-        yield _bullets(("!", "lower"), self.session.warnings(), "lower")
+        if summary:
+            yield hanging([(Line(("noise", "muted")), paragraph(describe_noise(summary.noise), "muted"))], _SIDE_WIDTH)
+
+        yield hanging([(Line(("!", "lower")), paragraph(warning, "lower")) for warning in self.session.warnings()], 2)
         yield ""
 
     def _body(self, width: int) -> Parts:
         summary, plots = self._summary, self._plots
 
-        if summary and width >= _TWO_COLUMNS and self._worst and self._worst.notes:
+        if summary and width >= _TWO_COLUMNS and (summary.worst or summary.verdict == "diverged"):
             bars: list[Plot] = [plot for plot in plots if isinstance(plot, Bars)]
             plots = [plot for plot in plots if isinstance(plot, Curves)]
             left_width = width - _METRICS_WIDTH - GAP
@@ -149,23 +163,30 @@ class OverviewPane(Pane):
 
         yield from draw_plots(plots, width)
 
-    def _explanation(self, summary: Summary, width: int) -> Parts:
-        if self._worst and self._worst.notes:
-            yield from self._where(self._worst, width)
+    def _explanation(self, summary: Summary, width: int) -> list[RenderableType]:
+        findings = self._findings(summary, width)
+        where = self._where(self._worst, width) if self._worst and self._worst.notes else []
+        why = self._why(width) if summary.verdict == "diverged" else []
 
-        if summary.verdict == "diverged":
-            yield from self._why(width)
+        return [*findings, *where, *why] if overview.findings_come_first(summary) else [*where, *why, *findings]
 
-        if findings := overview.findings(summary):
-            yield _heading("Findings", width)
-            yield _bullets(("•", "muted"), findings)
-            yield ""
+    def _findings(self, summary: Summary, width: int) -> Parts:
+        yield _heading("Findings", width)
+        for row in overview.finding_rows(summary):
+            label = Line(row.mark, " ", self._code(row.finding), ":") if row.finding else Line(row.mark)
+            yield hanging([(label, paragraph(row.text))], label.width + 1)
+        yield ""
+
+    def _code(self, claim: Cause | Finding) -> Line:
+        code = Line((claim.code, "key"))
+        return code.on_click(f"open_example({self._examples.index(claim)})") if claim.rollout else code
 
     def _where(self, worst: RolloutView, width: int) -> Parts:
         # On a small screen the cause must stay in sight.
         height = 10 if self.app.size.height >= 36 else 4
+        is_worst = self._summary and self._summary.worst
 
-        yield _heading("Where", width, f"the worst rollout, {worst.id}")
+        yield _heading("Where", width, f"the worst rollout, {worst.id}" if is_worst else f"rollout {worst.id}")
         for line in excerpt(worst, width, height):
             yield line.on_click("open_first")
         yield ""
@@ -173,9 +194,8 @@ class OverviewPane(Pane):
     def _why(self, width: int) -> Parts:
         yield _heading("Why", width)
 
-        for index, cause in enumerate(self._causes):
-            code = Line((cause.code, "key")).on_click(f"open_cause({index})")
-            yield Line(code, (f"  {overview.cause_facts(cause)}", "muted"))
+        for cause in self._causes:
+            yield Line(self._code(cause), (f"  {overview.cause_facts(cause)}", "muted"))
             yield hanging([(Line(), paragraph(cause.evidence))], 2)
             yield hanging([(Line(("  Fix:", "heading")), paragraph(cause.fix, "good"))], 7)
             yield ""
@@ -191,14 +211,13 @@ def _heading(title: str, width: int, remark: str = "") -> Line:
     return ruled(Line((title, "heading"), (remark and f"  {remark}", "muted")), width)
 
 
-def _bullets(mark: tuple[str, str], texts: list[str], role: str = "") -> Table:
-    return hanging([(Line(mark), paragraph(text, role)) for text in texts], 2)
-
-
 def _metrics(summary: Summary, width: int) -> Parts:
+    if not (rows := overview.metric_rows(summary)):
+        return
+
     lines = [
         Line((row.title.ljust(21), "muted"), (row.value.rjust(8), "heading"), (f"  {row.interval}", "muted"))
-        for row in overview.metric_rows(summary)
+        for row in rows
     ]
     if width >= 2 * _METRICS_WIDTH + GAP:
         half = ceil(len(lines) / 2)

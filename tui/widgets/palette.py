@@ -53,6 +53,7 @@ _PLAIN_ROLES = {
     "tab": "bold reverse",
     "bad_badge": "bold reverse",
     "good_badge": "bold reverse",
+    "unsure_badge": "bold reverse",
     "first": "bold underline",
     "broken": "bold strike",
     **{f"{name}_bar": "none" for name in _BARS},
@@ -79,6 +80,7 @@ def roles(colours: Colours) -> dict[str, str]:
         "tab": f"bold {colours.background} on {colours.accent}",
         "bad_badge": f"bold {colours.background} on {colours.lower}",
         "good_badge": f"bold {colours.background} on {colours.good}",
+        "unsure_badge": f"bold {colours.background} on {colours.muted}",
         "first": f"bold underline {colours.background} on {colours.accent}",
         "broken": f"strike on {colours.tint(_SHADES['lower'], _TINTS[-1])}",
     }
