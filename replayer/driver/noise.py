@@ -70,9 +70,16 @@ class Placement:
 _IN_THE_REFERENCE = Placement()
 
 
-class _Cached(msgspec.Struct):
-    budget: int  # the tokens that its sample had room for
-    measurement: Measurement
+class _ScoredSample(msgspec.Struct):
+    """The cache holds this and not the measurement, which a later rolltape may fit otherwise."""
+
+    budget: int  # the tokens that the sample had room for
+    exact: list[list[float]]
+    rounded: list[list[float]]
+    temperatures: list[float]
+
+    def measurement(self) -> Measurement:
+        return measure(list(map(np.array, self.exact)), list(map(np.array, self.rounded)), self.temperatures)
 
 
 def noise_of_replay(
@@ -129,7 +136,7 @@ def measure_noise(
     budget = min(max(budget, _LEAST_ROOM * _FEWEST_TOKENS), _MOST_ROOM * _MOST_TOKENS)
 
     files = {name: _cache_file(trace, model, name) for name in dtypes}
-    measured = {name: found for name, file in files.items() if (found := _recall(file, budget)) is not None}
+    measured = {name: found.measurement() for name, file in files.items() if (found := _recall(file, budget))}
     missing = [name for name in dtypes if name not in measured]
     if not missing:
         return measured
@@ -143,8 +150,9 @@ def measure_noise(
         logprobs = _score(job, placement)
 
     for name in missing:
-        measured[name] = _measurement(job.excerpts, logprobs, name)
-        _remember(files[name], _Cached(budget, measured[name]))
+        sample = _scored_sample(job.excerpts, logprobs, name, budget)
+        measured[name] = sample.measurement()
+        _remember(files[name], sample)
     return measured
 
 
@@ -193,15 +201,15 @@ def _spread_over_prompts(trace: Trace, recorded_model: str | None) -> list[Rollo
     return list(filter(None, chain.from_iterable(zip_longest(*groups))))
 
 
-def _measurement(excerpts: list[Excerpt], logprobs: _Logprobs, dtype: str) -> Measurement:
+def _scored_sample(excerpts: list[Excerpt], logprobs: _Logprobs, dtype: str, budget: int) -> _ScoredSample:
     scored = [number for number, values in enumerate(logprobs["float32"]) if values]
     if not scored:
         raise RolltapeError("the reference can score none of the sampled rollouts.")
 
-    exact, rounded = ([np.array(logprobs[name][number]) for number in scored] for name in ("float32", dtype))
+    exact, rounded = ([logprobs[name][number] for number in scored] for name in ("float32", dtype))
     if not np.isfinite(np.concatenate(exact + rounded)).all():
         raise RolltapeError(f"the reference's logprobs are not all finite in float32 and {dtype}.")
-    return measure(exact, rounded, [excerpts[number].temperature for number in scored])
+    return _ScoredSample(budget, exact, rounded, [excerpts[number].temperature for number in scored])
 
 
 def _engine_at_hand(model: str) -> str | None:
@@ -249,16 +257,16 @@ def _cache_file(trace: Trace, model: ModelSettings, dtype: str) -> Path:
     return cache_root() / "noise" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.json"
 
 
-def _recall(file: Path, budget: int) -> Measurement | None:
+def _recall(file: Path, budget: int) -> _ScoredSample | None:
     """One from a far smaller sample does not serve."""
     try:
-        cached = msgspec.json.decode(file.read_bytes(), type=_Cached)
+        cached = msgspec.json.decode(file.read_bytes(), type=_ScoredSample)
     except (OSError, msgspec.DecodeError):
         return None
-    return cached.measurement if 2 * cached.budget > budget else None
+    return cached if 2 * cached.budget > budget else None
 
 
-def _remember(file: Path, cached: _Cached) -> None:
+def _remember(file: Path, cached: _ScoredSample) -> None:
     # A file that is missing or cut short only costs time.
     with suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
