@@ -63,7 +63,7 @@ Plot = Bars | Curves
 
 def comparison_plots(summary: Summary) -> list[Plot]:
     versions = [version | version["metrics"] for version in summary.by_weight_version]
-    bars = [] if summary.verdict == "identical" else [_by_delta(summary), _by_position(summary)]
+    bars = [_by_delta(summary), _by_position(summary)] if summary.metrics.get("max_abs_diff") else []
     return [*filter(None, bars), *_by_version(versions, _CURVES_COMPARED)]
 
 
