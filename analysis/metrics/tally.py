@@ -12,6 +12,7 @@ from rolltape.analysis.metrics.sums import rollout_sums, token_sums
 from rolltape.analysis.noise.divergence import Rules, inspect
 from rolltape.analysis.noise.groupings import ObservedSpans, ObservedTokens
 from rolltape.analysis.noise.observe import Strides, observe_rollouts, observe_spans, observe_tokens
+from rolltape.analysis.noise.onsets import Onsets, onsets_of
 from rolltape.analysis.noise.verdict import Observations, ObservedRollouts, Occurrence, decide, findings_of
 from rolltape.analysis.pairing.alignment import NO_VERSION, spans_of
 from rolltape.analysis.pairing.ragged import reduce_rows
@@ -31,6 +32,7 @@ class Totals:
     rollouts: ObservedRollouts
     spans: ObservedSpans
     tokens: ObservedTokens
+    onsets: Onsets
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ def measure_piece(matched: Matched, rules: Rules, strides: Strides) -> Measured:
     observed = observe_spans(deltas, spans, span_sums.delta, span_sums.size)
     sample = observe_tokens(deltas, spans, observed, strides.tokens)
     rollouts, occurrences = observe_rollouts(seen, spans, observed, strides.lists)
-    totals = Totals(versions, cells, largest, octaves, rollouts, observed.take(span_sums.spans), sample)
+    totals = Totals(
+        versions, cells, largest, octaves, rollouts, observed.take(span_sums.spans), sample, onsets_of(deltas)
+    )
     return Measured(paired_rows(seen, spans, whole, spans.by_rollout(span_largest, np.maximum)), occurrences, totals)
 
 
@@ -88,6 +92,7 @@ class Tally:
         self._rollouts: list[ObservedRollouts] = []
         self._spans: list[ObservedSpans] = []
         self._tokens: list[ObservedTokens] = []
+        self._onsets: list[Onsets] = []
 
     def add(self, measured: Measured) -> None:
         self._rows.append(measured.rows)
@@ -102,6 +107,7 @@ class Tally:
         self._rollouts.append(totals.rollouts)
         self._spans.append(totals.spans)
         self._tokens.append(totals.tokens)
+        self._onsets.append(totals.onsets)
 
         versions = totals.versions.tolist()
         for version, largest in zip(versions, totals.largest.tolist(), strict=True):
@@ -125,9 +131,8 @@ class Tally:
         overall = self._cells.map(lambda cells: cells.sum(axis=0, keepdims=True))
         rollouts, tokens = ObservedRollouts.joined(self._rollouts), ObservedTokens.joined(self._tokens)
         compared = int(overall.of_tokens.compared.sum())
-        seen = Observations(
-            traces, table, rollouts, ObservedSpans.joined(self._spans), tokens, self._occurrences, compared
-        )
+        spans, onsets = ObservedSpans.joined(self._spans), Onsets.joined(self._onsets)
+        seen = Observations(traces, table, rollouts, spans, tokens, onsets, self._occurrences, compared)
         if not overall.of_tokens.tokens.any() and "non-finite" not in self._occurrences:
             why = " ".join(finding.message for finding in findings_of(seen)) or "The rollouts have no tokens."
             raise RolltapeError(f"no token has a finite logprob on both sides, so there is nothing to compare. {why}")

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from rolltape.analysis.noise import parameters
-from rolltape.analysis.noise.parameters import ONE_POSITION, ONE_TOKEN, OTHER_TRAFFIC, SAME_TRAFFIC, Margin
+from rolltape.analysis.noise.parameters import Margin
 from rolltape.analysis.pairing.alignment import NO_VERSION
 from rolltape.analysis.pairing.ragged import Columns
 from rolltape.traces.columns import Array
@@ -17,7 +17,6 @@ from rolltape.traces.reader import Trace
 _USUAL_PAGES = (16, 128)
 # Of positions and of token ids, the commonest are tested, if they occur often enough to show anything.
 _MOST_GROUPS, _FEWEST_TOKENS = 2048, 4
-_FEWEST_PROMPTS = 8
 _EIGHTHS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "last"]
 # Log-odds beyond these are no longer proportional to a change of temperature.
 _ODDS = 1e-5, 1e4
@@ -25,15 +24,18 @@ _ODDS = 1e-5, 1e4
 
 @dataclass(frozen=True)
 class Observed(Columns):
-    """Sums over some tokens of one rollout. Those marked "clipped" count each token for its floor at most."""
+    """Sums over some tokens of one rollout. A clipped delta is cut off at its token's floor."""
 
     tokens: Array
     delta: Array
-    size: Array
-    shift: Array  # delta, clipped
+    size: Array  # |delta|
     spread: Array  # |delta|, clipped
-    square: Array  # delta squared, clipped
     expected: Array  # the |delta| that the noise model expects
+    # For the test of bias, which weighs each token by one over its floor, since certain tokens show a bias best.
+    weight: Array
+    shift: Array  # delta, clipped
+    kl: Array  # half its square
+    usual: Array  # the |delta| that the noise model expects
     # What the tokens share.
     prompt: Array  # a hash
     skewed: Array  # they may have been drawn from other logprobs than the reported ones
@@ -97,7 +99,7 @@ class Grouping:
     values: Array  # each observation's label
     labels: Array  # of the groups that are tested, sorted
     describe: Callable[[int], str]  # a label, as the end of a sentence
-    margin: Margin = OTHER_TRAFFIC
+    margin: Margin = parameters.OTHER_TRAFFIC
     tests_temperature: bool = False
 
     @cached_property
@@ -133,11 +135,15 @@ def groupings(spans: ObservedSpans, tokens: ObservedTokens, traces: tuple[Trace,
 
 
 def _by(
-    name: str, observed: Observed, values: Array, describe: Callable[[int], str], margin: Margin = OTHER_TRAFFIC
+    name: str,
+    observed: Observed,
+    values: Array,
+    describe: Callable[[int], str],
+    margin: Margin = parameters.OTHER_TRAFFIC,
 ) -> Grouping:
     """A group for each value but -1."""
     labels, counts = np.unique(values[values != -1], return_counts=True)
-    if margin in (ONE_POSITION, ONE_TOKEN):
+    if margin in (parameters.ONE_POSITION, parameters.ONE_TOKEN):
         commonest = np.argsort(-counts, kind="stable")[:_MOST_GROUPS]
         labels = np.sort(labels[commonest[counts[commonest] >= _FEWEST_TOKENS]])
     return Grouping(name, observed, values if len(values) else np.zeros(1), labels, describe, margin)
@@ -152,11 +158,13 @@ def _of_engines(observed: Observed, traces: tuple[Trace, Trace]) -> Iterator[Gro
 
     yield _by("engine", observed, observed.baseline_source, engine("baseline", traces[0]))
     yield _by("engine", observed, observed.candidate_source, engine("candidate", traces[1]))
-    yield _by("version", observed, observed.version, version)
+    yield _by("version", observed, observed.version, version, parameters.OTHER_WEIGHTS)
 
     # In tenths, so that temperatures that are drawn at random still make groups.
     tenths = np.nan_to_num(observed.temperature * 10, nan=-1).clip(-1, 100).round().astype(np.int8)
-    yield _by("temperature", observed, tenths, lambda tenth: f"at temperature {tenth / 10:g}")
+    yield _by(
+        "temperature", observed, tenths, lambda tenth: f"at temperature {tenth / 10:g}", parameters.OTHER_TEMPERATURE
+    )
 
 
 def _of_caches(spans: ObservedSpans, traces: tuple[Trace, Trace]) -> Iterator[Grouping]:
@@ -166,11 +174,16 @@ def _of_caches(spans: ObservedSpans, traces: tuple[Trace, Trace]) -> Iterator[Gr
     for is_cached in (spans.baseline_cached, spans.candidate_cached):
         # Cached rollouts are often later turns, or other tasks. Siblings differ in nothing else.
         mixed = np.intersect1d(spans.prompt[is_cached], spans.prompt[~is_cached])
-        if len(mixed) >= _FEWEST_PROMPTS:
+        if len(mixed) >= parameters.FEWEST_PROMPTS:
             siblings = np.flatnonzero(np.isin(spans.prompt, mixed))
-            yield _by("cached", spans.take(siblings), is_cached[siblings].view(np.int8), cached, SAME_TRAFFIC)
-        margin = OTHER_TRAFFIC if len(mixed) >= _FEWEST_PROMPTS else SAME_TRAFFIC
+            yield _by(
+                "cached", spans.take(siblings), is_cached[siblings].view(np.int8), cached, parameters.SAME_TRAFFIC
+            )
+        margin = parameters.OTHER_TRAFFIC if len(mixed) >= parameters.FEWEST_PROMPTS else parameters.SAME_TRAFFIC
         yield _by("cached", spans, is_cached.view(np.int8), cached, margin)
+
+        stale = np.where(is_cached & (spans.version > spans.version.min()), 0, -1)
+        yield _by("cached", spans, stale, lambda _: "with a cached prefix after a weight update", margin)
 
     for chunk in sorted({source.engine.prefill_chunk or 0 for trace in traces for source in trace.sources} - {0}):
         longer = np.where(spans.prompt_tokens > chunk, chunk, -1)
@@ -185,8 +198,10 @@ def _in_eighths(tokens: ObservedTokens) -> Grouping:
 def _of_tokens(tokens: ObservedTokens, traces: tuple[Trace, Trace]) -> Iterator[Grouping]:
     yield _by("position", tokens, _band(tokens.position), lambda band: f"at positions {_band_range(band)}")
     yield _by("position", tokens, _band(tokens.context), lambda band: f"with a context of {_band_range(band)} tokens")
-    yield _by("position", tokens, tokens.position, lambda position: f"at position {position:,}", ONE_POSITION)
-    yield _by("token", tokens, tokens.token_id, lambda token_id: f"for the token id {token_id}", ONE_TOKEN)
+    yield _by(
+        "position", tokens, tokens.position, lambda position: f"at position {position:,}", parameters.ONE_POSITION
+    )
+    yield _by("token", tokens, tokens.token_id, lambda token_id: f"for the token id {token_id}", parameters.ONE_TOKEN)
 
     preempted = np.where(tokens.resumed < 0, -1, 0)
     yield _by("preemption", tokens, preempted, lambda _: "after a preemption")

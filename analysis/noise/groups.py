@@ -97,10 +97,10 @@ def _estimate(value: Array, residuals: Array, tokens: Array, guess: Array) -> Es
     return Estimate(value, np.sqrt((observed + parameters.GUESS_PROMPTS * guess) / freedom), freedom)
 
 
-def _guess(tokens: Array, shares: Array, between_prompts: float) -> Array:
+def _guess(tokens: Array, shares: Array, deviations: tuple[float, float]) -> Array:
     """The usual variance of a mean over these tokens, where the mean |delta| is 1."""
-    within = parameters.TOKEN_DEVIATION**2 / np.maximum(tokens.sum(axis=1), 1)
-    guess: Array = within + between_prompts**2 * (shares**2).sum(axis=1)
+    of_token, of_prompt = deviations
+    guess: Array = of_token**2 / np.maximum(tokens.sum(axis=1), 1) + of_prompt**2 * (shares**2).sum(axis=1)
     return guess
 
 
@@ -120,12 +120,12 @@ class GroupTests:
         # The pair's noise over the model's.
         self.level = float(spans.spread.sum(dtype=float) / max(spans.expected.sum(dtype=float), 1e-30))
         # The same for the noise that margins go by: the pair's own, or the model's without a control.
-        self._usual = noise.own_body / noise.body
-        self._margin_level = max(self.level, self._usual)
+        self.usual = noise.own_body / noise.body
+        self._margin_level = max(self.level, self.usual)
         self.shares_rounding = tokens.shares_rounding()
 
         # The mean delta is minus the KL if the baseline sampled, plus it if the candidate did, and else in between.
-        kl = spans.square.sum(dtype=float) / 2
+        kl = spans.kl.sum(dtype=float)
         self._kls = float(np.clip(-spans.shift.sum(dtype=float) / kl, -1, 1)) if kl else 0.0
 
         self._bias, self._noise_level = self._bias_test(whole(spans)), self._noise_test(whole(spans))
@@ -133,7 +133,6 @@ class GroupTests:
         self._tests = [self._bias, self._temperature, self._noise_level, self._harm_test(whole(tokens))]
         for grouping in groupings(spans, tokens, traces):
             self._tests += self._tests_of(grouping)
-        self._chance = parameters.FALSE_ALARMS / 2 / len(self._tests)
 
     def findings(self) -> list[Finding]:
         """One for each statistic at most, about the group that shows it best."""
@@ -152,14 +151,18 @@ class GroupTests:
         observed = self._noise_level.grouping.observed
         return math.exp(self._smallest(self._noise_level)) * float(observed.expected.sum() / observed.tokens.sum())
 
+    def _reach(self, test: Test) -> Array:
+        peers = sum((other.grouping.name is None) == (test.grouping.name is None) for other in self._tests)
+        return test.reach(parameters.FALSE_ALARMS / 4 / peers)
+
     def _smallest(self, test: Test) -> float:
-        return float(test.reach(self._chance)[0] + _NINE_IN_TEN * test.estimate.error[0])
+        return float(self._reach(test)[0] + _NINE_IN_TEN * test.estimate.error[0])
 
     def _best(self, tests: list[Test]) -> Finding | None:
         best, least = None, -np.inf
         for test in tests:
             value, error = test.estimate.value, np.maximum(test.estimate.error, 1e-12)
-            scores = np.where((value > test.reach(self._chance)) & (value > least), (value - test.limit) / error, 0)
+            scores = np.where((value > self._reach(test)) & (value > least), (value - test.limit) / error, 0)
             group = int(scores.argmax())
             if scores[group] > 0 and test.grouping.name is None:
                 least = _CONCENTRATED * value[group]
@@ -189,23 +192,25 @@ class GroupTests:
 
     def _bias_test(self, grouping: Grouping) -> Test:
         observed, cells = grouping.observed, _Cells(grouping)
-        tokens, kl = cells(observed.tokens), cells(observed.square) / 2
-        count = np.maximum(_total(tokens), 1)
-        bias = _ratio(cells(observed.shift) + self._kls * kl, tokens)
+        tokens, weight, kl = cells(observed.tokens), cells(observed.weight), cells(observed.kl)
+        bias = _ratio(cells(observed.shift) + self._kls * kl, weight)
 
-        usual = self._margin_level * _total(cells(observed.expected)) / count
-        skew = parameters.SKEWED_KLS * _total(cells(observed.square * observed.skewed)) / 2 / count
+        total = np.maximum(_total(weight), 1e-30)
+        usual = self._margin_level * _total(cells(observed.usual)) / total
+        skew = parameters.SKEWED_KLS * _total(cells(observed.kl * observed.skewed)) / total
         limit = grouping.margin.bias * usual + skew + parameters.EQUAL_NATS
-        guess = usual**2 * _guess(tokens, bias.shares, parameters.PROMPT_BIAS)
+        guess = usual**2 * _guess(tokens, bias.shares, parameters.BIAS_DEVIATIONS)
+        # The few tokens of a small group may be louder than usual.
+        guess = np.maximum(guess, _total(cells(observed.shift**2 / observed.tokens)) / total**2)
 
         def message(group: int) -> str:
             sign = np.sign(bias.value[group])
-            mean = sign * cells(observed.delta)[group].sum() / count[group]
-            healthy = max(limit[group] - sign * self._kls * kl[group].sum() / count[group], 0)
-            direction = "higher" if sign > 0 else "lower"
+            plain = cells(observed.delta)[group].sum() / tokens[group].sum()
+            # A shift of the logits moves the certain tokens least, and then the plain mean says more.
+            mean = max(sign * plain, abs(bias.value[group]))
             return (
-                f"The candidate's logprobs are {abs(mean):.2g} nats {direction} on average{grouping.where(group)}; "
-                f"rounding accounts for at most {healthy:.2g}."
+                f"The candidate's logprobs are {mean:.2g} nats {'higher' if sign > 0 else 'lower'} on average"
+                f"{grouping.where(group)}; rounding accounts for at most {limit[group]:.2g}."
             )
 
         return Test("bias", grouping, _estimate(np.abs(bias.value), bias.residuals, tokens, guess), limit, message, 2)
@@ -213,16 +218,18 @@ class GroupTests:
     def _temperature_test(self, grouping: Grouping, observed: ObservedTokens) -> Test:
         """Dividing the logits by 1 - e moves a token's log-odds by about e times themselves."""
         cells, lever = _Cells(grouping), observed.lever * parameters.TEMPERATURE_SLOPE
+        moved = (observed.shift + self._kls * observed.kl) / observed.weight * lever
         tokens, leverage = cells(observed.tokens * (lever != 0)), cells(lever**2)
-        slope = _ratio(cells((observed.shift + self._kls * observed.square / 2) * lever), leverage)
+        slope = _ratio(cells(moved), leverage)
 
         total = np.maximum(_total(leverage), 1e-30)
-        skew = np.abs(_total(cells(observed.square / 2 * observed.skewed * lever))) / total
+        skew = np.abs(_total(cells(observed.kl / observed.weight * observed.skewed * lever))) / total
         flattening = self._margin_level * self._noise.body * np.where(slope.value > 0, *self._noise.shares)
         limit = parameters.TEMPERATURE_MARGIN + parameters.FLATTENING * flattening + parameters.SKEWED_KLS * skew
 
-        usual = self._margin_level * _total(cells(observed.expected * np.abs(lever))) / total
-        guess = np.where(_total(tokens) > 0, usual**2 * _guess(tokens, slope.shares, parameters.PROMPT_BIAS), 1e6)
+        usual = parameters.BIAS_DEVIATIONS[0] * self._margin_level * observed.expected * lever
+        variance = np.maximum(_total(cells(usual**2)), _total(cells(moved**2)))
+        guess = np.where(_total(tokens) > 0, variance / total**2, 1e6)
 
         def message(group: int) -> str:
             shape, direction = ("sharper", "lower") if slope.value[group] > 0 else ("flatter", "higher")
@@ -266,13 +273,13 @@ class GroupTests:
         inside, outside = _ratio(spread[0], expected[0]), _ratio(spread[1], expected[1])
 
         # Where the sides share kernels, a group may be the only one that is rounded differently at all.
-        loudest = self._usual * max(self._noise.slack, margin) * self.shares_rounding
+        loudest = self.usual * max(self._noise.slack, margin) * self.shares_rounding
         against_rest = margin * outside.value > loudest
         allowed = np.where(against_rest, margin * outside.value, loudest)
 
         residuals = _relative(inside) - against_rest[:, None] * _relative(outside)
-        guess = _guess(tokens[0], inside.shares - against_rest[:, None] * outside.shares, parameters.PROMPT_NOISE)
-        guess += against_rest * _guess(tokens[1], outside.shares, 0)
+        guess = _guess(tokens[0], inside.shares - against_rest[:, None] * outside.shares, parameters.NOISE_DEVIATIONS)
+        guess += against_rest * _guess(tokens[1], 0 * outside.shares, parameters.NOISE_DEVIATIONS)
 
         def message(group: int) -> str:
             count = tokens[0][group].sum()
@@ -293,4 +300,6 @@ def _relative(ratio: _Ratio) -> Array:
 
 def _logarithm(ratio: _Ratio, tokens: Array) -> Estimate:
     """Sizes are skewed, and their logarithm less so."""
-    return _estimate(_log(ratio.value), _relative(ratio), tokens, _guess(tokens, ratio.shares, parameters.PROMPT_NOISE))
+    return _estimate(
+        _log(ratio.value), _relative(ratio), tokens, _guess(tokens, ratio.shares, parameters.NOISE_DEVIATIONS)
+    )

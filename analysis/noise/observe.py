@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from rolltape.analysis.noise import parameters
 from rolltape.analysis.noise.deltas import Deltas
 from rolltape.analysis.noise.divergence import Inspection, Located, list_divergences
 from rolltape.analysis.noise.groupings import Observed, ObservedSpans, ObservedTokens
@@ -27,11 +28,18 @@ def observe_spans(deltas: Deltas, spans: Spans, delta: Array, size: Array) -> Ob
     aligned = deltas.aligned
     tokens = np.diff(spans.offsets) - counts_in(deltas.excluded, spans.offsets)
 
-    clipped = np.minimum(deltas.size, deltas.floor)
-    spread = spans.total(clipped)
+    clipped = np.minimum(deltas.height, 1)
+    scratch = clipped * deltas.floor
+    spread = spans.total(scratch)
+    kl = spans.total(np.multiply(scratch, clipped, out=scratch)) / 2
     shift = spans.total(np.copysign(clipped, deltas.delta, out=clipped))
-    square = spans.total(np.square(clipped, out=clipped))
-    expected = (tokens - spans.total(deltas.probability)).clip(0) * deltas.body[spans.rows]
+    np.divide(1, deltas.floor, out=scratch)[deltas.excluded] = 0
+    weight = spans.total(scratch)
+
+    body, scale = deltas.body[spans.rows], deltas.scale[spans.rows]
+    expected = (tokens - spans.total(deltas.probability)).clip(0) * body
+    # The sum of `expected` times `weight`, with no other pass over the tokens.
+    usual = (tokens / scale - parameters.CERTAIN_SHARE * weight).clip(0) * body
 
     temperatures = aligned.both("temperature")
     sources = aligned.both("source")[:, spans.rows]
@@ -43,10 +51,12 @@ def observe_spans(deltas: Deltas, spans: Spans, delta: Array, size: Array) -> Ob
         tokens=tokens.astype(np.float32),
         delta=delta.astype(np.float32),
         size=size.astype(np.float32),
-        shift=shift.astype(np.float32),
         spread=spread.astype(np.float32),
-        square=square.astype(np.float32),
         expected=expected.astype(np.float32),
+        weight=weight.astype(np.float32),
+        shift=shift.astype(np.float32),
+        kl=kl.astype(np.float32),
+        usual=usual.astype(np.float32),
         prompt=aligned.baseline["prompt"].to_numpy()[spans.rows],
         skewed=aligned.both("faithful").max(axis=0)[spans.rows] == 0,
         temperature=np.where(np.isnan(temperatures[0]), *temperatures[::-1])[spans.rows].astype(np.float32),
@@ -72,16 +82,18 @@ def observe_tokens(deltas: Deltas, spans: Spans, observed: ObservedSpans, stride
     rows = spans.rows[span]
     position = (tokens - aligned.offsets[rows]).astype(np.int32)
     delta, floor, probability = deltas.delta[tokens], deltas.floor[tokens], deltas.probability[tokens]
-    shift = delta.clip(-floor, floor)
+    clipped, expected = delta.clip(-floor, floor), (1 - probability) * deltas.body[rows]
 
     sums = {
         "tokens": np.ones(len(tokens), np.float32),
         "delta": delta,
         "size": np.abs(delta),
-        "shift": shift,
-        "spread": np.abs(shift),
-        "square": shift**2,
-        "expected": (1 - probability) * deltas.body[rows],
+        "spread": np.abs(clipped),
+        "expected": expected,
+        "weight": 1 / floor,
+        "shift": clipped / floor,
+        "kl": clipped**2 / 2 / floor,
+        "usual": expected / floor,
     }
     shared = {field.name: getattr(observed, field.name)[span] for field in fields(Observed) if field.name not in sums}
     return ObservedTokens(

@@ -1,11 +1,11 @@
 """Every number that the verdict depends on, apart from the prior, which benchmarks/noise fits into prior.json.
 
-"The corpus" is benchmarks/noise/corpus. docs/verdict.md explains how each number is used.
+"The corpus" is tests/support/corpus. docs/verdict.md explains how each number is used.
 """
 
 from dataclasses import dataclass
 
-# The chance of a false `diverged`. Half goes to the tests of rollouts and half to those of groups, in equal parts.
+# The chance of a false `diverged`. Half goes to single rollouts, and a quarter each to the whole pair and its groups.
 FALSE_ALARMS = 0.01
 
 # --- The noise model
@@ -62,11 +62,18 @@ class Margin:
     ratio: float  # its noise, over the rest's
 
 
-# Groups that hold the same traffic; broad groups that may hold other traffic; one position; one token id.
-SAME_TRAFFIC = Margin(0.1, 1.2)
-OTHER_TRAFFIC = Margin(0.1, 1.5)
+# Each is above the widest healthy group of its kind in the corpus, except that the corpus has one weight version.
+SAME_TRAFFIC = Margin(0.2, 1.2)
+OTHER_TRAFFIC = Margin(0.2, 1.5)
+OTHER_WEIGHTS = Margin(0.2, 2.0)
+OTHER_TEMPERATURE = Margin(0.4, 2.0)
 ONE_POSITION = Margin(1.0, 2.0)
 ONE_TOKEN = Margin(1.5, 3.0)
+# Rollouts that all part at one position may do so by this many times their later noise. Halving one layer's
+# attention there gives 2 to 4.
+ONSET_MARGIN = 1.5
+# Fewer prompts than this show no pattern.
+FEWEST_PROMPTS = 8
 # Rounding flattens the distributions of the side that has it, by up to 0.7% in the corpus. The healthy error in
 # temperature is the first, and for each nat of the flatter side's noise the second.
 TEMPERATURE_MARGIN, FLATTENING = 0.002, 0.075
@@ -75,10 +82,10 @@ TEMPERATURE_SLOPE = 0.47
 # Sampling favours tokens whose rounding went up, which lowers the mean delta by the KL. Greedy and truncated sampling
 # from other logprobs than the reported ones add up to this many KLs.
 SKEWED_KLS = 3.0
-# What stands in for prompts when there are few: the deviation of one token, of one prompt's bias and of one prompt's
-# noise, each over the mean |delta| and as in the corpus; and how many prompts this guess is worth.
-TOKEN_DEVIATION, PROMPT_BIAS, PROMPT_NOISE = 1.65, 0.08, 0.2
-GUESS_PROMPTS = 6
+# Few prompts say little about their own variance, so the corpus's counts as GUESS_PROMPTS more. These are its
+# deviations over the mean |delta|: of a token's delta and a prompt's mean one, and of their sizes.
+GUESS_PROMPTS = 16
+BIAS_DEVIATIONS, NOISE_DEVIATIONS = (1.65, 0.08), (1.3, 0.2)
 
 # --- The verdict
 

@@ -11,6 +11,7 @@ from rolltape.analysis.noise.evidence import evidence
 from rolltape.analysis.noise.groupings import ObservedSpans, ObservedTokens
 from rolltape.analysis.noise.groups import GroupTests
 from rolltape.analysis.noise.model import Noise, prior
+from rolltape.analysis.noise.onsets import Onsets, shared_onset
 from rolltape.analysis.pairing.ragged import Columns
 from rolltape.analysis.summary import SIDES, Finding, Sensitivity, Verdict
 from rolltape.traces.columns import Array
@@ -79,6 +80,7 @@ class Observations:
     rollouts: ObservedRollouts
     spans: ObservedSpans
     tokens: ObservedTokens
+    onsets: Onsets
     occurrences: dict[str, Occurrence]
     compared: int  # tokens
 
@@ -99,7 +101,9 @@ def decide(seen: Observations, noise: Noise) -> Decision:
 
     flagged = np.maximum(rollouts.spike, rollouts.run) >= 1
     too_many = chance.is_exceeded(rollouts.spike, rollouts.run)
-    findings = evidence(seen.traces, seen.spans, seen.table) + (groups.findings() if groups else [])
+    findings = evidence(seen.traces, seen.spans, seen.table)
+    if groups:
+        findings += groups.findings() or filter(None, [shared_onset(seen.onsets, seen.tokens, groups.usual)])
     for finding in findings_of(seen):
         if finding.code in _EDGE_RATES and _too_frequent(finding, rollouts):
             finding = replace(finding, diverges=True, message=f"{finding.message} That is more than rounding gives.")
