@@ -57,13 +57,13 @@ class Test:
 
 
 class _Cells:
-    """Sums over one grouping's observations, as [groups, buckets]."""
+    """Sums a figure of one grouping's observations, as [groups, buckets]."""
 
     def __init__(self, grouping: Grouping) -> None:
-        self._grouping, self._count = grouping, len(grouping.labels)
-        self._buckets = grouping.observed.prompt >> (32 - _BUCKET_BITS)
-        # The observations in no group make one more, which is dropped.
-        self._cells = np.where(grouping.members < 0, self._count, grouping.members) * _BUCKETS + self._buckets
+        self._count = len(grouping.labels)
+        # The observations in no group make one more.
+        groups = np.where(grouping.members < 0, self._count, grouping.members)
+        self._cells = groups * _BUCKETS + (grouping.observed.prompt >> (32 - _BUCKET_BITS))
 
     def __call__(self, values: Array) -> Array:
         return self.with_rest(values)[0]

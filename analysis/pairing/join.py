@@ -62,7 +62,6 @@ def scan(sides: list[Side], work: Callable[[Matched], T], progress: Progress | N
         if progress:
             progress(done, total)
 
-    _keep_freed_memory()
     running: deque[Future[tuple[T, int]]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
@@ -207,8 +206,3 @@ class Spill:
                 places.append((size, self._size))
                 self._size += size
         self._file.flush()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large arrays back to the kernel, and faults them in again, until it has seen a larger one freed."""
-    np.empty(31 * 2**20, np.uint8)

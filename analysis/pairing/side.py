@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rolltape.analysis.pairing.ragged import pack
+from rolltape.analysis.pairing.ragged import pack, unpack
 from rolltape.analysis.pairing.sampling import GREEDY_BELOW, divisor, temperatures_and_edges, unstated_edge
-from rolltape.traces.columns import Array, flat_values, lengths_of, offsets_of
+from rolltape.traces.columns import Array, flat_values, lengths_of, offsets_of, ranges
 from rolltape.traces.engine import Engine
 from rolltape.traces.reader import Trace
 
@@ -116,8 +115,11 @@ def _lists(batch: pa.RecordBatch, stride: int) -> dict[str, pa.Array]:
         # By id, so that both sides keep the same ones.
         top_k = top_k * (checksums(batch["id"]) % stride == 0)
 
-    kept = pa.array(np.arange(len(batch)), mask=top_k == 0)
-    return {"top_k": top_k} | {name: _packed(pc.take(batch[name], kept)) for name in ("top_ids", "top_logprobs")}
+    columns, lengths = {"top_k": top_k}, top_k * lengths_of(batch["token_ids"])
+    for name in ("top_ids", "top_logprobs"):
+        starts = offsets_of(lengths_of(batch[name]))[:-1]
+        columns[name] = pack(unpack(_packed(batch[name]), np.int32)[0][ranges(starts, lengths)], lengths)
+    return columns
 
 
 def checksums(column: pa.Array) -> Array:
