@@ -35,7 +35,7 @@ class Sensitivity:
     """The smallest faults that would have made the pair `diverged` nine times in ten."""
 
     bias: float  # a mean delta, in nats
-    temperature: float | None  # an error, as a share; None if no token would show one
+    temperature: float | None  # an error, as a share; None if too few tokens would show one
     noise: float  # a mean |delta|, in nats
     token: float  # one unlikely token's |delta|, in nats
 

@@ -1,7 +1,7 @@
 """A summary as the text that `diff` prints."""
 
 from rolltape.analysis.noise.model import Noise
-from rolltape.analysis.summary import Sensitivity, Summary
+from rolltape.analysis.summary import Finding, Sensitivity, Summary
 from rolltape.traces.text import counted, printable
 
 _SHOWN = """mean_abs_diff abs_diff_p99 max_abs_diff mean_delta k3_kl mult_prob_error rollout_probs_diff_mean kl_new_old
@@ -21,11 +21,8 @@ def describe(summary: Summary) -> str:
     compared = f"{counted(summary.rollouts, 'rollout')}, {counted(summary.tokens, 'token')}"
     lines = [f"{summary.verdict}: {compared}" + (", each up to its fork" if summary.mode == "free" else "")]
 
-    said = {finding.message for finding in summary.findings}
-    lines += [f"  {reason}" for reason in summary.reasons if reason not in said]
-    for finding in summary.findings:
-        example = f" See {_place(finding.rollout, finding.position)}." if finding.rollout else ""
-        lines.append(f"  {finding.code}: {printable(finding.message)}{example}")
+    lines += [f"  {reason}" for reason in other_reasons(summary)]
+    lines += [f"  {finding.code}: {describe_finding(finding)}" for finding in summary.findings]
     if summary.worst:
         lines.append(f"  First divergence of the worst rollout: {_place(**summary.worst)}.")
     if summary.sensitivity:
@@ -34,6 +31,17 @@ def describe(summary: Summary) -> str:
     facts = [*summary.engines.items(), ("model", summary.model or "unknown"), ("noise", describe_noise(summary.noise))]
     lines += ["", *_table([[name, printable(value)] for name, value in facts])]
     return "\n".join([*lines, "", *_metric_lines(summary), *_version_lines(summary)])
+
+
+def other_reasons(summary: Summary) -> list[str]:
+    """Those that no finding gives."""
+    said = {finding.message for finding in summary.findings}
+    return [reason for reason in summary.reasons if reason not in said]
+
+
+def describe_finding(finding: Finding) -> str:
+    example = f" See {_place(finding.rollout, finding.position)}." if finding.rollout else ""
+    return printable(finding.message) + example
 
 
 def describe_sensitivity(smallest: Sensitivity) -> str:

@@ -35,7 +35,7 @@ def controlled(default: Noise, sample: Aligned, own: Noise) -> Noise:
     measured = fit(sizes[differing], deltas.probability[differing])
     beyond_edges = (deltas.size - sample.per_token(deltas.edge_jumps)).clip(0) * to_unit
 
-    body = max(measured.body, parameters.LOWEST_FLOOR / default.tail, default.body * shares_rounding)
+    body = max(measured.body, parameters.LOWEST_FLOOR / default.tail, default.body if shares_rounding else 0)
     heights = beyond_edges / floor_at(deltas.probability, body * default.tail)
     runs = find_divergences(heights, sample.offsets).run
     widening = max(

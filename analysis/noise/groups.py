@@ -141,10 +141,15 @@ class GroupTests:
         return [finding for finding in found.values() if finding]
 
     def smallest_bias(self) -> float:
-        return self._smallest(self._bias)
+        """As a mean delta in nats, of the kind that is hardest to see: a shift of the logits."""
+        observed = self._bias.grouping.observed
+        plain = observed.expected.sum(dtype=float) / observed.tokens.sum(dtype=float)
+        weighted = observed.usual.sum(dtype=float) / observed.weight.sum(dtype=float)
+        return self._smallest(self._bias) * float(max(plain / max(weighted, 1e-30), 1))
 
     def smallest_temperature_error(self) -> float | None:
-        return self._smallest(self._temperature) if self._temperature.estimate.error[0] < 1 else None
+        # Beyond a half, an error is no longer in proportion to what it does.
+        return smallest if (smallest := self._smallest(self._temperature)) < 0.5 else None
 
     def smallest_noise(self) -> float:
         """As a mean |delta| in nats."""
