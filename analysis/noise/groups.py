@@ -125,8 +125,8 @@ class GroupTests:
         self.shares_rounding = tokens.shares_rounding()
 
         # The mean delta is minus the KL if the baseline sampled, plus it if the candidate did, and else in between.
-        kl = spans.kl.sum(dtype=float)
-        self._kls = float(np.clip(-spans.shift.sum(dtype=float) / kl, -1, 1)) if kl else 0.0
+        shift, kl = ((sums / tokens.weight).sum(dtype=float) for sums in (tokens.shift, tokens.kl))
+        self._kls = float(np.clip(-shift / kl, -1, 1)) if kl else 0.0
 
         self._bias, self._noise_level = self._bias_test(whole(spans)), self._noise_test(whole(spans))
         self._temperature = self._temperature_test(whole(tokens), tokens)
@@ -138,7 +138,12 @@ class GroupTests:
         """One for each statistic at most, about the group that shows it best."""
         statistics = dict.fromkeys(test.statistic for test in self._tests)
         found = {name: self._best([test for test in self._tests if test.statistic == name]) for name in statistics}
-        return [finding for finding in found.values() if finding]
+        findings = [finding for finding in found.values() if finding]
+
+        # Any fault shows best on some token, and a wrong temperature wherever the likely tokens are. That is no address.
+        is_temperature = found["temperature"] and not found["temperature"].grouping
+        telling = [each for each in findings if each.grouping != "token" and not (each.grouping and is_temperature)]
+        return telling or findings
 
     def smallest_bias(self) -> float:
         """As a mean delta in nats, of the kind that is hardest to see: a shift of the logits."""
@@ -232,7 +237,7 @@ class GroupTests:
         flattening = self._margin_level * self._noise.body * np.where(slope.value > 0, *self._noise.shares)
         limit = parameters.TEMPERATURE_MARGIN + parameters.FLATTENING * flattening + parameters.SKEWED_KLS * skew
 
-        usual = parameters.BIAS_DEVIATIONS[0] * self._margin_level * observed.expected * lever
+        usual = parameters.TOKEN_DEVIATION * self._margin_level * observed.expected * lever
         variance = np.maximum(_total(cells(usual**2)), _total(cells(moved**2)))
         guess = np.where(_total(tokens) > 0, variance / total**2, 1e6)
 

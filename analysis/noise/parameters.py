@@ -85,7 +85,8 @@ SKEWED_KLS = 3.0
 # Few prompts say little about their own variance, so the corpus's counts as GUESS_PROMPTS more. These are its
 # deviations over the mean |delta|: of a token's delta and a prompt's mean one, and of their sizes.
 GUESS_PROMPTS = 16
-BIAS_DEVIATIONS, NOISE_DEVIATIONS = (1.65, 0.08), (1.3, 0.2)
+TOKEN_DEVIATION = 1.65
+BIAS_DEVIATIONS, NOISE_DEVIATIONS = (TOKEN_DEVIATION, 0.08), (1.3, 0.2)
 
 # --- The verdict
 

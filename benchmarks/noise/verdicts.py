@@ -1,6 +1,6 @@
 """How often the verdict is right on the corpus: python -m benchmarks.noise.verdicts [SEED]
 
-Each model is judged under a prior that was fitted without it, once with noise measured as a replay does, and once without.
+Each model is judged under a prior that was fitted without it: with noise measured as a replay does, and without.
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Real engines' logprobs on five models, and pairs of traces made from them. benchmarks/noise/collect.py wrote it.
 
-Each model has a Parquet file with a row for each rollout that vLLM sampled in bfloat16. A column for each run holds that
-run's logprobs for the same tokens, or null if it left the rollout out. The prompts are kept as numbers and lengths.
+Each model has a Parquet file with a row for each rollout that vLLM sampled in bfloat16. A column for each run holds
+its logprobs for the same tokens, or null if it left the rollout out. The prompts are kept as numbers and lengths.
 """
 
 import json
@@ -87,7 +87,7 @@ def drawn(prompts, tokens, random):
 
 
 def measurement(model, run, random=None):
-    """Of a run against the reference in float32: on all tokens, or on a random sample of the size that a replay takes."""
+    """Of a run against the reference in float32: on all tokens, or on a sample like a replay's."""
     prompts = paired(model, "float32", run)
     if random:
         firsts = [prompts[index][0] for index in random.permutation(len(prompts))[:24]]
