@@ -5,6 +5,7 @@ probability that the token does *not* hold, so a certain token stays certain. Tw
 dtype: the body of its deltas and their tail.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -25,6 +26,8 @@ Architecture = Literal["dense", "experts", "gpt2", "unknown"]
 PRIOR_FILE = Path(__file__).with_name("prior.json")
 # An unknown dtype is taken as this one.
 _COARSEST = "bfloat16"
+# A dump may give only the model's name, such as Qwen3-30B-A3B.
+_NAMED_AS_MIXTURE = re.compile(r"-a[\d.]+[bm]\b|moe\b|mixtral|gpt-oss", re.IGNORECASE)
 
 
 class Measurement(Struct, frozen=True):
@@ -103,12 +106,13 @@ def prior() -> Prior:
 
 
 def architecture_of(*engines: Engine) -> Architecture:
-    if any(engine.experts for engine in engines):
+    is_known = any(engine.architecture for engine in engines)
+    if any(engine.experts or (not is_known and _NAMED_AS_MIXTURE.search(engine.model or "")) for engine in engines):
         return "experts"
     # GPT-2's logits lie around -60, not 20, where 16-bit steps are wider.
     if any("gpt2" in str(engine.architecture or engine.model).lower() for engine in engines):
         return "gpt2"
-    return "dense" if any(engine.architecture for engine in engines) else "unknown"
+    return "dense" if is_known else "unknown"
 
 
 def dtype_of(engine: Engine) -> str:

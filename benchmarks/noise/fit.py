@@ -10,27 +10,33 @@ from tests.support import corpus
 
 # The run that stands for each dtype.
 RUNS = {"bfloat16": "engine", "float16": "float16", "float32": "engine-float32"}
+# An unknown model is taken to be mostly like a dense one, since a false `parity` is worse than a false alarm.
+DENSE_FOR_EACH_MIXTURE = 4
 
 
 def fit_prior(models):
-    """An architecture that none of the models has gets the prior for an unknown one."""
+    """An architecture that none of the models has gets the prior for dense ones."""
     # Its mismatch harms training, so it is no example of healthy rounding.
     models = [model for model in models if model != corpus.LARGE_LOGITS]
-    kinds = {model: architecture_of(corpus.engine_of(model, "engine")) for model in models}
-    # A GPT-2 is known by its name.
-    usual = [model for model in models if kinds[model] != "gpt2"]
+    kinds = {kind: [] for kind in get_args(Architecture)}
+    for model in models:
+        kinds[architecture_of(corpus.engine_of(model, "engine"))].append(model)
 
     prior = {}
-    for architecture in get_args(Architecture):
-        alike = [model for model in models if kinds[model] == architecture]
-        prior[architecture] = {dtype: pooled(alike or usual, run) for dtype, run in RUNS.items()}
+    for kind, alike in kinds.items():
+        found = {
+            dtype: [corpus.measurement(model, run) for model in alike or kinds["dense"]] for dtype, run in RUNS.items()
+        }
+        prior[kind] = {dtype: pooled(each) for dtype, each in found.items()}
+
+    usual = ["dense"] * DENSE_FOR_EACH_MIXTURE + ["experts"]
+    prior["unknown"] = {dtype: pooled([prior[kind][dtype] for kind in usual]) for dtype in RUNS}
     return prior
 
 
-def pooled(models, run):
-    found = [corpus.measurement(model, run) for model in models]
+def pooled(found):
     body, tail = (geometric_mean(getattr(each, name) for each in found) for name in ("body", "tail"))
-    return Measurement(float(f"{body:.3g}"), float(f"{tail:.3g}"), sum(each.tokens for each in found))
+    return Measurement(float(f"{body:.3g}"), float(f"{tail:.3g}"), sum(each.tokens for each in set(found)))
 
 
 if __name__ == "__main__":

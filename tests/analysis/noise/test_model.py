@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from rolltape.analysis.compare import compare
 from rolltape.analysis.noise import parameters
 from rolltape.analysis.noise.divergence import find_divergences
-from rolltape.analysis.noise.model import measure
+from rolltape.analysis.noise.model import architecture_of, measure
 from rolltape.traces.columns import offsets_of
+from rolltape.traces.engine import Engine
 from rolltape.traces.storage.manifest import update_manifest
 from tests.analysis.made import compared, healthy
 
@@ -60,6 +61,19 @@ def test_a_replays_measurement_replaces_the_prior(tmp_path, noise, source, verdi
     update_manifest(tmp_path / "candidate", replay={"noise": noise})
     comparison = compare(tmp_path / "baseline", tmp_path / "candidate")
     assert (comparison.noise.source, comparison.verdict) == (source, verdict)
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture"),
+    [
+        ("Qwen/Qwen3-30B-A3B", "experts"),
+        ("allenai/OLMoE-1B-7B", "experts"),
+        ("Qwen/Qwen3-8B", "unknown"),
+        ("gpt2", "gpt2"),
+    ],
+)
+def test_a_models_name_may_choose_the_prior(model, architecture):
+    assert architecture_of(Engine(), Engine(model=model)) == architecture
 
 
 def test_made_up_healthy_pairs_of_every_size_pass(tmp_path):
