@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rolltape.analysis.summary import Finding, Summary, Verdict
-from rolltape.analysis.wording import describe_sensitivity
+from rolltape.analysis.wording import describe_finding, describe_sensitivity, other_reasons
 from rolltape.diagnosis.result import Cause
 from rolltape.traces.engine import Engine
 from rolltape.traces.text import counted
@@ -83,17 +83,12 @@ def cause_facts(cause: Cause) -> str:
 
 def finding_rows(summary: Summary) -> list[FindingRow]:
     """In the order and the words of `diff`."""
-    said = {finding.message for finding in summary.findings}
-    listed = [FindingRow(reason) for reason in summary.reasons if reason not in said]
-
-    for finding in summary.findings:
-        position = "" if finding.position is None else f", position {finding.position}"
-        example = f" See rollout {finding.rollout}{position}." if finding.rollout else ""
-        listed.append(FindingRow(finding.message + example, finding))
+    rows = [FindingRow(reason) for reason in other_reasons(summary)]
+    rows += [FindingRow(describe_finding(finding), finding) for finding in summary.findings]
 
     if summary.sensitivity:
-        listed.append(FindingRow(describe_sensitivity(summary.sensitivity)))
-    return listed
+        rows.append(FindingRow(describe_sensitivity(summary.sensitivity)))
+    return rows
 
 
 def findings_come_first(summary: Summary) -> bool:
