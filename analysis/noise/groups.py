@@ -140,7 +140,7 @@ class GroupTests:
         found = {name: self._best([test for test in self._tests if test.statistic == name]) for name in statistics}
         findings = [finding for finding in found.values() if finding]
 
-        # Any fault shows best on some token, and a wrong temperature wherever the likely tokens are. That is no address.
+        # Any fault shows best on some token, and a wrong temperature where the likely ones are. Neither is an address.
         is_temperature = found["temperature"] and not found["temperature"].grouping
         telling = [each for each in findings if each.grouping != "token" and not (each.grouping and is_temperature)]
         return telling or findings
