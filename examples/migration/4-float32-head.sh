@@ -1,17 +1,17 @@
 #!/bin/sh
 # An engine in bfloat16 rounds its logits, and a trainer with a float32 lm_head does not. The new engine plays both
-# parts, so that the head is all that differs.
+# parts, so that the head is all that differs. On SmolLM2 that is within bfloat16's noise; pythia-160m has logits of
+# several hundred, which bfloat16 rounds to multiples of 4.
 . "$(dirname "$0")/common.sh"
 
-in_bfloat16() {
-    replay "$@" --engine "$NEW" --weight-version 1 --set dtype=bfloat16 --set logprobs_mode=processed_logprobs \
-        --set enable_prefix_caching=false
+rolltape record -o bfloat16-head --force --engine "$NEW" --top-k 5 -- python "$here/large_logits.py"
+
+with_float32_head() {
+    rolltape replay bfloat16-head --force -o "$1" --engine "$NEW" --set head_dtype=float32 --no-noise
 }
 
-in_bfloat16 trainer --set head_dtype=float32
-in_bfloat16 bfloat16-head
-# The built-in floor for bfloat16 allows for a rounded head. A trace as its own control allows for no rounding.
-show_fault trainer bfloat16-head --control trainer
-# In the trainer's own batches: on some processors, others would change bfloat16's rounding too.
-in_bfloat16 float32-head --set head_dtype=float32
-rolltape diff trainer float32-head --control trainer
+with_float32_head trainer
+show_fault trainer bfloat16-head
+
+with_float32_head float32-head
+rolltape diff trainer float32-head
