@@ -132,6 +132,8 @@ class _Search:
         write_excerpt(smallest, path, [rollout.id for rollout in smallest.rollouts()], {})
 
         replay = self._trials.command(str(path), "bad", bad, {})
+        if "noise" in smallest.replay:
+            replay += " --no-noise"
         return str(path), f"{replay} && rolltape diff {shlex.quote(str(path))} bad"
 
     def _smallest_failing(self, bad: str, pinned: dict[str, Any]) -> Trace:

@@ -15,6 +15,7 @@ from rolltape.traces.columns import lengths_of
 from rolltape.traces.format.schema import TOKEN_FIELDS, TOP_FIELDS
 from rolltape.traces.reader import Source, Trace
 from rolltape.traces.rollout import Rollout, from_batch
+from rolltape.traces.storage.manifest import update_manifest
 from rolltape.traces.storage.output import new_trace
 from rolltape.traces.writer import TraceWriter
 
@@ -73,6 +74,10 @@ def write_excerpt(
                     writer.add_events(source.events)
                     for rollout in rollouts:
                         writer.add(_cut(rollout, tokens) if tokens else rollout)
+
+        # An excerpt may be too small to measure the noise on again.
+        if noise := trace.replay.get("noise"):
+            update_manifest(draft, replay={"noise": noise})
     return Trace(path)
 
 

@@ -79,6 +79,7 @@ class Trials:
                 weights=self.weights,
                 # As a subset, so that a rollout which one engine cannot replay does not count as a divergence.
                 limit=sample.rollout_count,
+                noise="noise" not in sample.replay,
                 say=self.say,
             )
         finally:

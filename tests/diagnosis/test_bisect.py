@@ -11,8 +11,10 @@ from rolltape.diagnosis.bisect.sample import telling_ids
 from rolltape.diagnosis.bisect.search import first_bad, smallest_fix
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
+from rolltape.traces.storage.manifest import update_manifest
 from tests.support import make_rollout, write_trace
 
+MEASURED = {"bfloat16": {"body": 0.01, "tail": 5.0, "tokens": 1500}}
 SUSPECTS = list("abcdefgh")
 
 
@@ -61,7 +63,7 @@ def engines(monkeypatch):
     """
     started = []
 
-    def replay(sample, path, engine, settings, **_):
+    def replay(sample, path, engine, settings, noise, **_):
         started.append(engine)
         minor = int(engine.split(".")[1])
         if minor == 13:
@@ -76,7 +78,10 @@ def engines(monkeypatch):
             rollouts = rollouts[:1]
         config = {"cache_config.enable_prefix_caching": used["enable_prefix_caching"], "model_config.seed": minor}
         described = {"name": "vllm", "dtype": "float32", "logprobs_mode": used["logprobs_mode"], "config": config}
-        return write_trace(path, rollouts, **described)
+        write_trace(path, rollouts, **described)
+        if noise and "dtype" in settings:
+            update_manifest(path, replay={"noise": MEASURED})
+        return Trace(path)
 
     monkeypatch.setattr(trials, "replay", replay)
     monkeypatch.setattr("rolltape.diagnosis.bisect.releases_between", lambda *_: [f"0.{n}" for n in range(10, 20)])
@@ -90,6 +95,12 @@ def test_two_settings_are_found_and_no_trial_runs_twice(engines, baseline, tmp_p
     assert Trace(found.minimal).rollout_count == 1
     engines.clear()
     assert bisect(baseline, "vllm==0.9", "vllm==0.11", tmp_path / "work") == found and not engines
+
+
+def test_the_minimal_trace_keeps_the_noise_that_was_measured_on_the_sample(engines, baseline, tmp_path):
+    found = bisect(baseline, "vllm==0.9", "vllm==0.11", tmp_path / "work", settings={"dtype": "bfloat16"})
+    assert Trace(found.minimal).replay["noise"] == MEASURED
+    assert "--no-noise" in found.reproduce
 
 
 def test_the_first_bad_release_is_not_the_one_that_changed_a_default(engines, baseline, tmp_path):
