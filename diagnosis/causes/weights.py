@@ -6,7 +6,7 @@ import numpy as np
 
 from rolltape.diagnosis.case import Case
 from rolltape.diagnosis.check import Check, Context, Explanation, Hypothesis
-from rolltape.diagnosis.signals.subgroups import after_onsets, contrast
+from rolltape.diagnosis.signals.subgroups import LOUDER, after_onsets, contrast
 
 _FIX = (
     "Make the weight sync complete before sampling resumes: check that every tensor is loaded (tied and fused ones "
@@ -73,7 +73,7 @@ def _mid_rollout(case: Case) -> Explanation | None:
     onset_depths = case.depths[after][firsts]
     sound = case.usable & ~after & (case.depths >= np.quantile(onset_depths, 0.25) + 8)
     broken = after & (case.depths <= case.depths[sound].max(initial=0))
-    if sound.sum() < 20 or case.level(broken) < 3 * case.level(sound):
+    if sound.sum() < 20 or not case.agrees(sound) or case.level(broken) < LOUDER * case.level(sound):
         return None
 
     before = np.isin(case.rows, rows) & ~after

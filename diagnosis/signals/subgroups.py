@@ -9,7 +9,8 @@ from rolltape.traces.columns import Array
 from rolltape.traces.rollout import Rollout
 
 _LEAST_TOKENS = 8
-_RATIO = 1.8
+# Tokens stand out from others when their level is this many times as high.
+LOUDER = 1.8
 _CHANCE = 0.05
 
 
@@ -41,7 +42,7 @@ def contrast(case: Case, suspects: Array, controls: Array) -> Contrast | None:
     if not suspect_levels or not control_levels:
         return None
 
-    threshold = _RATIO * float(np.median(list(control_levels.values())))
+    threshold = LOUDER * float(np.median(list(control_levels.values())))
     bad = _standing_out(case, suspects, suspect_levels, threshold)
     bad_controls = _standing_out(case, controls, control_levels, threshold)
 
