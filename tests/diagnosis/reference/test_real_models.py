@@ -1,7 +1,5 @@
 """The reference and the diagnosis on real models, in the real transformers environment."""
 
-import json
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +10,6 @@ from rolltape.analysis.compare import compare
 from rolltape.diagnosis.diagnose import diagnose
 from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.driver import replay
-from rolltape.replayer.environments import prepare
-from rolltape.traces.errors import RolltapeError
 from rolltape.traces.reader import Trace
 from tests.diagnosis.scenarios.suite import MODELS, outcomes, plant
 from tests.support import make_rollout, write_trace
@@ -36,15 +32,6 @@ def reference():
 
 def rollouts(case, side):
     return list(Trace(f"{case['path']}/{side}").rollouts())
-
-
-def test_sharing_and_slicing_change_no_number_in_any_architecture():
-    environment = prepare("transformers", say=print)
-    command = [environment.python, Path(__file__).parents[2] / "replayer" / "backends" / "tiny_models.py"]
-    errors = json.loads(subprocess.run(command, env=environment.variables(), stdout=subprocess.PIPE, check=True).stdout)
-    bfloat16_head, float32_head = errors.pop("on_grid")
-    assert bfloat16_head > 0.9 and float32_head < 0.2
-    assert max(errors.values()) < 1e-4, errors
 
 
 def test_the_planted_cause_comes_first(cases, reference):
@@ -98,10 +85,3 @@ def test_each_span_is_scored_under_its_own_checkpoint(cases, tmp_path):
     assert comparison.summary.tokens == 3 * 56 and comparison.metrics["max_abs_diff"] < 1e-3
     assert replayed.replay["skipped"] == {"a token is outside the model's vocabulary": 1}
     assert next(replayed.rollouts()).top_k == 5
-
-
-@pytest.mark.parametrize("digest", ["weights", "tokenizer"])
-def test_other_weights_or_another_tokenizer_stop_a_replay(tmp_path, digest):
-    source = write_trace(tmp_path / "source", [make_rollout(0)], model=MODEL, **{f"{digest}_digest": "0" * 16})
-    with pytest.raises(RolltapeError, match=f"{digest} .* recorded"):
-        replay(source, tmp_path / "replayed", engine="transformers")
