@@ -24,7 +24,7 @@ _ODDS = 1e-5, 1e4
 
 @dataclass(frozen=True)
 class Observed(Columns):
-    """Sums over some tokens of one rollout. A clipped delta is cut off at its token's floor."""
+    """Sums over some tokens of one rollout. A clipped delta is cut off where it would be a spike."""
 
     tokens: Array
     delta: Array
@@ -37,6 +37,7 @@ class Observed(Columns):
     kl: Array  # half its square
     usual: Array  # the |delta| that the noise model expects
     # What the tokens share.
+    rollout: Array  # its number in the baseline
     prompt: Array  # a hash
     skewed: Array  # they may have been drawn from other logprobs than the reported ones
     temperature: Array
@@ -111,10 +112,8 @@ class Grouping:
     def where(self, group: int) -> str:
         return f" {self.describe(self.labels[group].item())}".rstrip()
 
-    def size(self, group: int) -> tuple[int, int]:
-        """The prompts and the tokens that it was tested on."""
-        inside = self.members == group
-        return len(np.unique(self.observed.prompt[inside])), int(self.observed.tokens[inside].sum(dtype=float))
+    def inside(self, group: int) -> Observed:
+        return self.observed.take(self.members == group)
 
 
 def whole(observed: Observed) -> Grouping:

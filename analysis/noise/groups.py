@@ -15,7 +15,7 @@ from rolltape.analysis.noise import parameters
 from rolltape.analysis.noise.groupings import Grouping, ObservedSpans, ObservedTokens, groupings, whole
 from rolltape.analysis.noise.model import Noise, token_kls
 from rolltape.analysis.summary import Finding
-from rolltape.traces.columns import Array
+from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.reader import Trace
 
 # Prompts are dealt into 2 ** _BUCKET_BITS buckets, which stand for them.
@@ -25,6 +25,8 @@ _BUCKETS = 2**_BUCKET_BITS
 _NINE_IN_TEN = 1.28
 # A group is named in place of the whole pair where the fault is this many times as large.
 _CONCENTRATED = 1.5
+# Each statistic's finding.
+_CODES = {"bias": "bias", "temperature": "bias", "noise": "spread", "contrast": "spread", "harm": "harmful"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Estimate:
 class Test:
     """Fails for a group whose figure is surely above its limit."""
 
-    statistic: str  # "bias", "temperature", "noise", "contrast" or "harm"
+    statistic: str
     grouping: Grouping
     estimate: Estimate
     limit: Array  # [groups]
@@ -116,7 +118,7 @@ def _log(values: Array) -> Array:
 
 class GroupTests:
     def __init__(self, spans: ObservedSpans, tokens: ObservedTokens, noise: Noise, traces: tuple[Trace, Trace]) -> None:
-        self._noise = noise
+        self._noise, self._baseline = noise, traces[0]
         # The pair's noise over the model's.
         self.level = float(spans.spread.sum(dtype=float) / max(spans.expected.sum(dtype=float), 1e-30))
         # The same for the noise that margins go by: the pair's own, or the model's without a control.
@@ -136,8 +138,7 @@ class GroupTests:
 
     def findings(self) -> list[Finding]:
         """One for each statistic at most, about the group that shows it best."""
-        statistics = dict.fromkeys(test.statistic for test in self._tests)
-        found = {name: self._best([test for test in self._tests if test.statistic == name]) for name in statistics}
+        found = {name: self._best([test for test in self._tests if test.statistic == name]) for name in _CODES}
         findings = [finding for finding in found.values() if finding]
 
         # Any fault shows best on some token, and a wrong temperature where the likely ones are. Neither is an address.
@@ -182,14 +183,18 @@ class GroupTests:
         return self._finding(*best[1:]) if best else None
 
     def _finding(self, test: Test, group: int) -> Finding:
-        code = {"temperature": "bias", "noise": "spread", "contrast": "spread", "harm": "harmful"}
-        rollouts, tokens = test.grouping.size(group)
+        inside = test.grouping.inside(group)
+        loudest = int((inside.spread - inside.expected).argmax())
         return Finding(
-            code.get(test.statistic, test.statistic),
-            True,
-            rollouts,
-            tokens,
-            test.message(group),
+            _CODES[test.statistic],
+            diverges=True,
+            rollouts=len(np.unique(inside.rollout)),
+            tokens=int(inside.tokens.sum(dtype=float)),
+            message=test.message(group),
+            rollout=_id_of(self._baseline, int(inside.rollout[loudest])) if test.grouping.name else None,
+            position=int(inside.position[loudest])
+            if test.grouping.name and isinstance(inside, ObservedTokens)
+            else None,
             grouping=test.grouping.name,
         )
 
@@ -233,12 +238,13 @@ class GroupTests:
         slope = _ratio(cells(moved), leverage)
 
         total = np.maximum(_total(leverage), 1e-30)
-        skew = np.abs(_total(cells(observed.kl / observed.weight * observed.skewed * lever))) / total
+        # By the model, since a wrong temperature would raise the KL that is observed, and so excuse itself.
+        deviation = parameters.NOISE_DEVIATIONS[0] * self._margin_level * observed.expected
+        skew = np.abs(_total(cells(deviation**2 / 2 * observed.skewed * lever))) / total
         flattening = self._margin_level * self._noise.body * np.where(slope.value > 0, *self._noise.shares)
         limit = parameters.TEMPERATURE_MARGIN + parameters.FLATTENING * flattening + parameters.SKEWED_KLS * skew
 
-        usual = parameters.TOKEN_DEVIATION * self._margin_level * observed.expected * lever
-        variance = np.maximum(_total(cells(usual**2)), _total(cells(moved**2)))
+        variance = np.maximum(_total(cells((deviation * lever) ** 2)), _total(cells(moved**2)))
         guess = np.where(_total(tokens) > 0, variance / total**2, 1e6)
 
         def message(group: int) -> str:
@@ -253,16 +259,16 @@ class GroupTests:
 
     def _noise_test(self, grouping: Grouping) -> Test:
         observed, cells = grouping.observed, _Cells(grouping)
-        count = observed.tokens.sum(dtype=float)
+        tokens, expected = cells(observed.tokens), cells(observed.expected)
+        allowed = self._noise.slack + _resolution(tokens, expected)
 
         def message(_: int) -> str:
-            return (
-                f"The mean |delta| is {observed.size.sum(dtype=float) / count:.2g} nats; rounding gives at most "
-                f"{self._noise.slack * observed.expected.sum(dtype=float) / count:.2g}."
-            )
+            size, healthy = observed.size.sum(dtype=float) / tokens.sum(), allowed[0] * expected.sum() / tokens.sum()
+            return f"The mean |delta| is {size:.2g} nats; rounding gives at most {healthy:.2g}."
 
-        estimate = _logarithm(_ratio(cells(observed.spread), cells(observed.expected)), cells(observed.tokens))
-        return Test("noise", grouping, estimate, np.log([self._noise.slack]), message)
+        return Test(
+            "noise", grouping, _logarithm(_ratio(cells(observed.spread), expected), tokens), _log(allowed), message
+        )
 
     def _harm_test(self, grouping: Grouping) -> Test:
         observed, cells = grouping.observed, _Cells(grouping)
@@ -285,7 +291,7 @@ class GroupTests:
         # Where the sides share kernels, a group may be the only one that is rounded differently at all.
         loudest = self.usual * max(self._noise.slack, margin) * self.shares_rounding
         against_rest = margin * outside.value > loudest
-        allowed = np.where(against_rest, margin * outside.value, loudest)
+        allowed = np.where(against_rest, margin * outside.value, loudest) + _resolution(tokens[0], expected[0])
 
         residuals = _relative(inside) - against_rest[:, None] * _relative(outside)
         guess = _guess(tokens[0], inside.shares - against_rest[:, None] * outside.shares, parameters.NOISE_DEVIATIONS)
@@ -301,6 +307,18 @@ class GroupTests:
 
         estimate = _estimate(_log(inside.value), residuals, tokens[0], guess)
         return Test("contrast", grouping, estimate, _log(allowed), message)
+
+
+def _id_of(trace: Trace, number: int) -> str:
+    firsts = offsets_of(np.array([chunk.rollouts for chunk in trace.chunks]))
+    chunk = int(np.searchsorted(firsts, number, side="right")) - 1
+    return str(trace.read(trace.chunks[chunk])["id"][number - firsts[chunk]])
+
+
+def _resolution(tokens: Array, expected: Array) -> Array:
+    """[groups]: what storing logprobs to a few decimals adds to their noise. It is all that certain tokens have."""
+    share: Array = parameters.EQUAL_NATS * _total(tokens) / np.maximum(_total(expected), 1e-30)
+    return share
 
 
 def _relative(ratio: _Ratio) -> Array:

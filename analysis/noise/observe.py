@@ -28,7 +28,7 @@ def observe_spans(deltas: Deltas, spans: Spans, delta: Array, size: Array) -> Ob
     aligned = deltas.aligned
     tokens = np.diff(spans.offsets) - counts_in(deltas.excluded, spans.offsets)
 
-    clipped = np.minimum(deltas.height, 1)
+    clipped = np.minimum(deltas.height, parameters.SPIKE)
     scratch = clipped * deltas.floor
     spread = spans.total(scratch)
     kl = spans.total(np.multiply(scratch, clipped, out=scratch)) / 2
@@ -57,6 +57,7 @@ def observe_spans(deltas: Deltas, spans: Spans, delta: Array, size: Array) -> Ob
         shift=shift.astype(np.float32),
         kl=kl.astype(np.float32),
         usual=usual.astype(np.float32),
+        rollout=aligned.baseline["ordinal"].to_numpy()[spans.rows].astype(np.int32),
         prompt=aligned.baseline["prompt"].to_numpy()[spans.rows],
         skewed=aligned.both("faithful").max(axis=0)[spans.rows] == 0,
         temperature=np.where(np.isnan(temperatures[0]), *temperatures[::-1])[spans.rows].astype(np.float32),
@@ -82,7 +83,10 @@ def observe_tokens(deltas: Deltas, spans: Spans, observed: ObservedSpans, stride
     rows = spans.rows[span]
     position = (tokens - aligned.offsets[rows]).astype(np.int32)
     delta, floor, probability = deltas.delta[tokens], deltas.floor[tokens], deltas.probability[tokens]
-    clipped, expected = delta.clip(-floor, floor), (1 - probability) * deltas.body[rows]
+    clipped, expected = (
+        delta.clip(-parameters.SPIKE * floor, parameters.SPIKE * floor),
+        (1 - probability) * deltas.body[rows],
+    )
 
     sums = {
         "tokens": np.ones(len(tokens), np.float32),

@@ -86,7 +86,7 @@ SKEWED_KLS = 3.0
 # deviations over the mean |delta|: of a token's delta and a prompt's mean one, and of their sizes.
 GUESS_PROMPTS = 16
 TOKEN_DEVIATION = 1.65
-BIAS_DEVIATIONS, NOISE_DEVIATIONS = (TOKEN_DEVIATION, 0.08), (1.3, 0.2)
+BIAS_DEVIATIONS, NOISE_DEVIATIONS = (TOKEN_DEVIATION, 0.08), (1.3, 0.15)
 
 # --- The verdict
 
