@@ -88,7 +88,10 @@ def _notes(trace: Trace) -> dict[str, Any] | None:
     """What the trace holds besides its rollouts, if anything."""
     if not trace.replay and all(map(_is_told_by_lines, trace.sources)):
         return None
-    writers = [{name: value for name, value in asdict(source).items() if name != "name"} for source in trace.sources]
+    writers = [
+        {"engine": asdict(s.engine), "finished": s.finished, "dropped": s.dropped, "events": list(map(vars, s.events))}
+        for s in trace.sources
+    ]
     return {"writers": writers, "replay": trace.replay}
 
 

@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,10 +19,11 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSy
 from rolltape.traces.columns import Array, token_count
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import DamagedTraceError, RolltapeError
+from rolltape.traces.format.events import EventLog, Updates, read_events
 from rolltape.traces.format.frames import Frame, FrameReader
 from rolltape.traces.format.journal import read_journal
-from rolltape.traces.format.schema import EVENTS, ROLLOUTS
-from rolltape.traces.rollout import Rollout, from_batch, inconsistency, is_json_object
+from rolltape.traces.format.schema import ROLLOUTS
+from rolltape.traces.rollout import Rollout, from_batch, inconsistency
 from rolltape.traces.storage import layout, manifest
 from rolltape.traces.storage.access import closed_to_us
 from rolltape.traces.storage.mounts import again_if_stale
@@ -41,13 +43,42 @@ def merged(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """One writer's part of a trace."""
+    """One writer's part of a trace. Its events are read, and verified, when something is first asked about them."""
 
     name: str
     engine: Engine
     finished: bool
     dropped: dict[str, int]  # rollouts, by reason
-    events: list[Event] = field(default_factory=list)
+    _read_events: Callable[[], EventLog] = field(default=EventLog, repr=False)
+
+    @cached_property
+    def events(self) -> list[Event]:
+        """Decodes them all. The members below are much quicker on a long job."""
+        return self._log.decoded()
+
+    @cached_property
+    def updates(self) -> Mapping[int, Event]:
+        """The `weights` event of each weight version, decoded when it is looked up."""
+        return Updates(self._log.table)
+
+    @property
+    def event_counts(self) -> Mapping[str, int]:
+        """By kind, of the kinds that occur."""
+        return self._log.counts
+
+    @property
+    def event_table(self) -> pa.Table:
+        """The events as they are stored, with `details` as JSON text."""
+        return self._log.table
+
+    @property
+    def kept_stale_cache(self) -> bool:
+        """Whether any update that changed the weights kept the prefix cache."""
+        return self._log.kept_stale_cache
+
+    @cached_property
+    def _log(self) -> EventLog:
+        return self._read_events()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,13 +120,8 @@ class Trace:
     def __init__(self, location: str | os.PathLike[str], salvage: bool = False) -> None:
         self.location = os.fspath(location)
         self.salvage = salvage
-        try:
+        with _explaining(self.location):
             again_if_stale(self._open)
-        except (OSError, pa.ArrowInvalid) as error:
-            is_local = "://" not in self.location
-            if isinstance(error, PermissionError) and is_local and (closed := _first_closed(Path(self.location))):
-                raise closed_to_us(closed) from error
-            raise RolltapeError(f"cannot read the trace {self.location}: {error}") from error
 
     @property
     def rollout_count(self) -> int:
@@ -240,10 +266,14 @@ class Trace:
     def _open_source(self, name: str) -> None:
         # The journal is opened first: it then holds all that a live writer moves to a segment meanwhile.
         journal = self._folder.open_journal(name)
-        source, closed = self._describe(name)
-        self.sources.append(source)
+        described, dropped = self._describe(name)
+        closed = described.files
 
         files = {file: info for file, info in self._folder.list(name).items() if not file.startswith(".")}
+        events = self._events_of(name, files.get(layout.EVENTS_FILE))
+        source = Source(name, described.engine, described.finished, dropped.rollouts, events)
+        self.sources.append(source)
+
         self._files |= {f"{name}/{file}": info for file, info in files.items()}
         for file, size in closed.items():
             if file not in files:
@@ -262,11 +292,7 @@ class Trace:
                 chunks = self._with_journal(source, chunks, *journal)
         self.chunks += chunks
 
-        if layout.EVENTS_FILE in files:
-            source.events.extend(self._events_in(f"{name}/{layout.EVENTS_FILE}"))
-
-    def _describe(self, name: str) -> tuple[Source, dict[str, int]]:
-        """A source, and the sizes of the files that its writer has closed."""
+    def _describe(self, name: str) -> tuple[_Description, _Dropped]:
         described, dropped = _Description(), _Dropped()
         # A writer that is still starting, or was killed then, has described nothing and stored nothing.
         if any(map(_shows_a_start, self._folder.list(name))):
@@ -279,7 +305,7 @@ class Trace:
             raise self._folder.error(name, "belongs to another trace")
         if described.name not in (msgspec.UNSET, name):
             raise self._folder.error(name, f"was written as {described.name}")
-        return Source(name, described.engine, described.finished, dropped.rollouts), described.files
+        return described, dropped
 
     def _chunks_of(self, source: Source, file: str) -> Iterator[Chunk]:
         with self._salvaging(), self._folder.open(file) as segment:
@@ -303,13 +329,21 @@ class Trace:
             kept.append(Chunk(source, file, len(recent), token_count(recent), batch=recent))
         return kept
 
-    def _events_in(self, file: str) -> Iterator[Event]:
-        with self._salvaging(), self._folder.open(file) as events:
-            for batch in events.batches(EVENTS):
-                rows = batch.to_pylist()
-                if any(None in row.values() or not is_json_object(row["details"]) for row in rows):
-                    raise self._folder.error(file, "holds an invalid event")
-                yield from (Event(**row | {"details": json.loads(row["details"])}) for row in rows)
+    def _events_of(self, writer: str, listed: FileInfo | None) -> Callable[[], EventLog]:
+        """How to get the events that the file holds now, whatever is added to it later."""
+        if listed is None:
+            return EventLog
+        file = f"{writer}/{layout.EVENTS_FILE}"
+        if not self.salvage:
+            return partial(_sound_events, self._folder, file, listed.size or 0)
+
+        # Read at once, so that `damage` lists the file even if nothing asks for an event.
+        log = EventLog()
+        with self._salvaging():
+            log = read_events(self._folder.head(file, listed.size or 0))
+            if log.damage:
+                raise log.damage
+        return partial(replace, log)
 
     def _damaged(self, name: str, problem: str) -> None:
         """Raises, unless the trace is being salvaged."""
@@ -330,14 +364,14 @@ class _Folder:
     """A trace's files, on disk or in object storage, by their names within it."""
 
     def __init__(self, location: str) -> None:
-        self._location = location
+        self.location = location
         if "://" in location:
             self._filesystem, self._root = FileSystem.from_uri(location.rstrip("/"))
         else:
             self._filesystem, self._root = LocalFileSystem(), str(Path(location).resolve())
 
     def check_is_trace(self) -> None:
-        location, root = self._location, self.type_of()
+        location, root = self.location, self.type_of()
         if root == FileType.NotFound:
             raise RolltapeError(f"there is no trace at {location}. Check the path.")
         if root == FileType.File:
@@ -371,6 +405,11 @@ class _Folder:
         except FileNotFoundError:
             raise self.error(name, "is missing") from None
 
+    def head(self, name: str, size: int) -> FrameReader:
+        """The first `size` bytes of a file, in memory."""
+        with self.open(name) as opened:
+            return FrameReader(pa.BufferReader(opened.file.read_buffer(size)), opened.name)
+
     def open_journal(self, writer: str) -> tuple[str, FrameReader] | None:
         for name in (f"{writer}/{file}" for file in layout.JOURNAL_FILES):
             with suppress(DamagedTraceError):
@@ -393,7 +432,27 @@ class _Folder:
         return f"{self._root}/{name}" if name else self._root
 
     def _shown(self, name: str) -> str:
-        return f"{self._location.rstrip('/')}/{name}"
+        return f"{self.location.rstrip('/')}/{name}"
+
+
+def _sound_events(folder: _Folder, file: str, size: int) -> EventLog:
+    with _explaining(folder.location):
+        log = read_events(again_if_stale(partial(folder.head, file, size)))
+    if log.damage:
+        raise log.damage
+    return log
+
+
+@contextmanager
+def _explaining(location: str) -> Iterator[None]:
+    """Turns a failure of the file system into a message."""
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid) as error:
+        is_local = "://" not in location
+        if isinstance(error, PermissionError) and is_local and (closed := _first_closed(Path(location))):
+            raise closed_to_us(closed) from error
+        raise RolltapeError(f"cannot read the trace {location}: {error}") from error
 
 
 def _shows_a_start(file: str) -> bool:

@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict
+from operator import attrgetter
 
 import duckdb
 import numpy as np
@@ -63,6 +63,10 @@ def test_every_field_of_a_rollout_survives(tmp_path_factory, drawn, suffix):
     assert_same_rollouts(import_dumps(folder / f"file{suffix}", folder / "after").rollouts(), trace.rollouts())
 
 
+def described(trace):
+    return list(map(attrgetter("name", "engine", "finished", "dropped", "events"), trace.sources))
+
+
 @pytest.fixture
 def shared_trace(tmp_path):
     for number in range(3):
@@ -83,7 +87,7 @@ def shared_trace(tmp_path):
 def test_engines_events_and_notes_survive(tmp_path, shared_trace, suffix):
     export(shared_trace, tmp_path / f"file{suffix}")
     after = import_dumps(tmp_path / f"file{suffix}", tmp_path / "after")
-    assert list(map(asdict, after.sources)) == list(map(asdict, shared_trace.sources))
+    assert described(after) == described(shared_trace)
     assert after.replay == shared_trace.replay
     assert after.replay["noise"] == NOISE
     assert [chunk.source.name for chunk in after.chunks] == ["writer-0000", "writer-0001"]
