@@ -264,7 +264,7 @@ def lowered(nats, where):
     ("fault", "words"),
     [
         (lowered(0.02, lambda toy: POSITIONS >= 56), "lower on average"),
-        (lowered(0.3, lambda toy: POSITIONS >= 56), "lower on average"),
+        (lowered(0.3, lambda toy: POSITIONS >= 56), "rounding accounts for at most"),
         (lowered(0.02, lambda toy: 1), "lower on average"),
         (lowered(0.08, lambda toy: toy.number % 16 == 3), "No known cause"),
         (lambda toy: noisy(0.03 + 0.13 * (POSITIONS == 17), 2, top_k=0)(toy), "at position 17"),

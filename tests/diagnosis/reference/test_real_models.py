@@ -1,8 +1,10 @@
 """The reference and the diagnosis on real models, in the real transformers environment."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -11,8 +13,9 @@ from rolltape.diagnosis.diagnose import diagnose
 from rolltape.replayer.backends.reference.client import Reference
 from rolltape.replayer.driver import replay
 from rolltape.traces.reader import Trace
+from rolltape.traces.storage.manifest import update_manifest
 from tests.diagnosis.scenarios.suite import MODELS, outcomes, plant
-from tests.support import make_rollout, write_trace
+from tests.support import corpus, make_rollout, write_trace
 
 pytestmark = pytest.mark.engine
 MODEL = MODELS[0]
@@ -41,9 +44,15 @@ def test_the_planted_cause_comes_first(cases, reference):
     assert all(outcome.is_right() for outcome in found if not outcome.case["codes"])
 
 
-def test_the_old_cpu_build_is_named_as_the_noisy_side_in_bfloat16():
+def test_the_old_cpu_build_is_named_as_the_noisy_side_in_bfloat16(tmp_path):
     """These are the demo's baseline, replayed with dtype=bfloat16 and processed logprobs, which takes minutes."""
-    old, new = (Path(__file__).with_name("bfloat16") / version for version in ("0.8.5", "0.18.1"))
+    stored = Path(__file__).with_name("bfloat16")
+    old, new = stored / "0.8.5", shutil.copytree(stored / "0.18.1", tmp_path / "new")
+
+    # They are from before a replay measured the noise.
+    noise = {"bfloat16": msgspec.to_builtins(corpus.measurement(corpus.DENSE, "bfloat16"))}
+    update_manifest(new, replay={"noise": noise})
+
     [cause] = diagnose(compare(old, new)).causes
     assert (cause.code, cause.side) == ("numerics", "baseline")
     assert cause.figures["baseline_distance"] > 2 * cause.figures["candidate_distance"]
