@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from rolltape.traces.columns import Array, flat_values, lists_of, unknown_of
+from rolltape.traces.columns import Array, flat_values, lists_of, offsets_of, unknown_of
 from rolltape.traces.engine import Engine
 from rolltape.traces.errors import RolltapeError
 from rolltape.traces.format.schema import ROLLOUTS
@@ -25,10 +26,14 @@ from rolltape.traces.storage.background import Background
 from rolltape.traces.storage.output import new_file
 
 _SUFFIXES = (".jsonl", ".jsonl.zst", ".jsonl.gz", ".parquet")
-# Every row names its engine, so that any selection of rows can be imported. `trace` is on the first alone.
+# Every row names its engine, so that any selection of rows can be imported. `trace` is on the first of them alone.
 _SHARED = [("model", pa.string()), ("engine", pa.string()), ("writer", pa.int32()), ("trace", pa.string())]
 # `exact` tells import that a logprob of -9999 is that number, and no stand-in for -inf.
 _PARQUET = pa.schema([*ROLLOUTS, *_SHARED, ("exact", pa.bool_())])
+
+# More events than this follow the rollouts in rows of their own, so that no row is too long to import.
+MAX_INLINE_EVENT_BYTES = 32 * 2**20
+_EVENT_ROW_BYTES = 2**17
 
 _AS_THEY_ARE = ("group", "cached_tokens", "finish_reason", "request_id", "cache_salt", "unreplayable")
 _INTEGER_LISTS = ("ranks", "picked_ids", "preempted_at")
@@ -42,8 +47,17 @@ _Columns = dict[str, list[Any]]
 
 
 class _Part(NamedTuple):
+    """Rollouts."""
+
     batch: pa.RecordBatch
     shared: dict[str, Any]  # the fields of _SHARED, which are the same in all its rows
+
+
+class _EventRows(NamedTuple):
+    """One writer's events, in rows that hold no rollout."""
+
+    writer: int
+    notes: list[str]  # each row's `trace`, as JSON
 
 
 def export(
@@ -61,11 +75,11 @@ def export(
 
     with new_file(output, force) as draft:
         write = _write_parquet if draft.suffix == ".parquet" else _write_jsonl
-        write(_parts(trace, progress), draft)
+        is_inline = sum(source.event_table.nbytes for source in trace.sources) <= MAX_INLINE_EVENT_BYTES
+        write(_parts(trace, _notes(trace, is_inline), progress), [] if is_inline else _event_rows(trace), draft)
 
 
-def _parts(trace: Trace, progress: Callable[[int, int], None] | None) -> Iterator[_Part]:
-    notes = _notes(trace)
+def _parts(trace: Trace, notes: dict[str, Any] | None, progress: Callable[[int, int], None] | None) -> Iterator[_Part]:
     numbers = {source: number for number, source in enumerate(trace.sources)} if len(trace.sources) > 1 else {}
     done, total = 0, trace.token_count
 
@@ -84,27 +98,51 @@ def _parts(trace: Trace, progress: Callable[[int, int], None] | None) -> Iterato
             progress(done, total)
 
 
-def _notes(trace: Trace) -> dict[str, Any] | None:
+def _notes(trace: Trace, with_events: bool) -> dict[str, Any] | None:
     """What the trace holds besides its rollouts, if anything."""
     if not trace.replay and all(map(_is_told_by_lines, trace.sources)):
         return None
-    writers = [
-        {"engine": asdict(s.engine), "finished": s.finished, "dropped": s.dropped, "events": list(map(vars, s.events))}
-        for s in trace.sources
-    ]
+
+    writers = []
+    for source in trace.sources:
+        writer = {"engine": asdict(source.engine), "finished": source.finished, "dropped": source.dropped}
+        if with_events:
+            writers.append(writer | {"events": list(map(vars, source.events))})
+        else:
+            writers.append(writer | {"event_count": len(source.event_table)})
     return {"writers": writers, "replay": trace.replay}
+
+
+def _event_rows(trace: Trace) -> Iterator[_EventRows]:
+    for number, source in enumerate(trace.sources):
+        if events := _event_texts(source.event_table):
+            row_of_each = offsets_of(np.fromiter(map(len, events), np.int64))[:-1] // _EVENT_ROW_BYTES
+            firsts = np.unique(row_of_each, return_index=True)[1].tolist()
+            spans = pairwise([*firsts, len(events)])
+            notes = [f'{{"first_event":{first},"events":[{",".join(events[first:end])}]}}' for first, end in spans]
+            yield _EventRows(number, notes)
+
+
+def _event_texts(table: pa.Table) -> list[str]:
+    """The details are JSON already. A line break in them can only be white space."""
+    quoted = cache(json.dumps)
+    texts = []
+    for time, kind, version, details in zip(*(column.to_pylist() for column in table.columns), strict=True):
+        text = f'{{"time":{json.dumps(time)},"kind":{quoted(kind)},"weight_version":{version},"details":{details}}}'
+        texts.append(text.replace("\n", " "))
+    return texts
 
 
 def _is_told_by_lines(source: Source) -> bool:
     brief = Engine(model=source.engine.model, **_brief(source.engine))
-    return source.finished and not source.dropped and not source.events and source.engine == brief
+    return source.finished and not source.dropped and not source.event_counts and source.engine == brief
 
 
 def _brief(engine: Engine) -> dict[str, Any]:
     return {name: value for name in ("name", "version", "dtype", "logprobs_mode") if (value := getattr(engine, name))}
 
 
-def _write_parquet(parts: Iterable[_Part], path: Path) -> None:
+def _write_parquet(parts: Iterable[_Part], events: Iterable[_EventRows], path: Path) -> None:
     import pyarrow.parquet as pq  # slow to import
 
     texts = [column.name for column in _PARQUET if column.type == pa.string() and not column.name.endswith("id")]
@@ -116,8 +154,12 @@ def _write_parquet(parts: Iterable[_Part], path: Path) -> None:
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, kind), len(batch)))
             background.run(file.write_batch, batch.append_column("exact", pa.repeat(True, len(batch))))
 
+        for writer, notes in events:
+            rows = [{"writer": writer, "trace": text} for text in notes]
+            background.run(file.write_batch, pa.RecordBatch.from_pylist(rows, _PARQUET))
 
-def _write_jsonl(parts: Iterable[_Part], path: Path) -> None:
+
+def _write_jsonl(parts: Iterable[_Part], events: Iterable[_EventRows], path: Path) -> None:
     # Arrow would gzip at the highest level, which takes ten times as long.
     with (
         gzip.open(path, "wb", 1) if path.suffix == ".gz" else pa.output_stream(path) as file,
@@ -125,6 +167,9 @@ def _write_jsonl(parts: Iterable[_Part], path: Path) -> None:
     ):
         for batch, shared in parts:
             background.run(file.write, b"".join(_lines(batch, shared)))
+
+        for writer, notes in events:
+            background.run(file.write, "".join(f'{{"writer":{writer},"trace":{text}}}\n' for text in notes).encode())
 
 
 def _lines(batch: pa.RecordBatch, shared: dict[str, Any]) -> Iterator[bytes]:

@@ -12,7 +12,8 @@ from rolltape.traces.reader import Trace
 _COUNTED = {"finish_reasons": "finish_reason", "unreplayable": "unreplayable"}
 
 
-def summarize(trace: Trace) -> dict[str, Any]:
+def summarize(trace: Trace, list_events: bool = True) -> dict[str, Any]:
+    """Without `list_events`, `events` has only the count of each kind."""
     totals = Counter(rollouts=0, tokens=0, prompt_tokens=0)
     counts = {name: Counter[str]() for name in _COUNTED}
     versions: set[int] = set()
@@ -24,7 +25,6 @@ def summarize(trace: Trace) -> dict[str, Any]:
         for name, column in _COUNTED.items():
             counts[name].update(batch[column].drop_null().to_pylist())
 
-    events = [{"source": source.name} | asdict(event) for source in trace.sources for event in source.events]
     return {
         "format_version": trace.manifest.get("format_version"),
         "finished": trace.finished,
@@ -37,8 +37,20 @@ def summarize(trace: Trace) -> dict[str, Any]:
         "recording": _sentences(*(source.engine.config.get("recorder.effects") for source in trace.sources)),
         "replayed_with": _sentences(trace.replay.get("conditions")),
         "engines": [asdict(source.engine) for source in trace.sources],
-        "events": sorted(events, key=lambda event: event["time"]),
+        "events": _events(trace) if list_events else _event_counts(trace),
     }
+
+
+def _events(trace: Trace) -> list[dict[str, Any]]:
+    events = [{"source": source.name} | vars(event) for source in trace.sources for event in source.events]
+    return sorted(events, key=lambda event: event["time"])
+
+
+def _event_counts(trace: Trace) -> dict[str, int]:
+    counts = Counter[str]()
+    for source in trace.sources:
+        counts.update(source.verify_events())
+    return dict(counts)
 
 
 def _sentences(*lists: object) -> list[str]:

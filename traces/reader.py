@@ -76,6 +76,10 @@ class Source:
         """Whether any update that changed the weights kept the prefix cache."""
         return self._log.kept_stale_cache
 
+    def verify_events(self) -> Mapping[str, int]:
+        """As `event_counts`, but keeps no event in memory."""
+        return self._read_events().counts
+
     @cached_property
     def _log(self) -> EventLog:
         return self._read_events()

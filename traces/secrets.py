@@ -5,9 +5,11 @@ import json
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 REDACTED = "<redacted>"
+_SHORT_TEXT = 512
 
 _SECRET_NAME = re.compile(
     r"(token|key|keys|key_?id|pwd|pass|auth|cookie|signature)$|secret|passw|credential|authorization|bearer", re.I
@@ -40,13 +42,13 @@ _may_hold_secret = re.compile(MAY_HOLD_SECRET).search
 def scrub(value: Any) -> Any:
     """A copy of JSON-like data in which text that is, or may be, a credential is replaced."""
     # Short values, such as "true" or "token", would match innocent text.
-    known = [text for name, text in os.environ.items() if len(text) >= 8 and _is_secret_variable(name)]
+    known = tuple(text for name, text in os.environ.items() if len(text) >= 8 and _is_secret_variable(name))
     return _scrub(value, known, secret=False)
 
 
 def scrub_name(name: str) -> str:
     """For an id or a group, which must stay apart from the others. Quick enough for every rollout."""
-    if not _may_hold_secret(name) or (clean := _scrub_text(name, [], in_name=True)) == name:
+    if not _may_hold_secret(name) or (clean := _scrub_text(name, (), in_name=True)) == name:
         return name
     return f"{clean} {hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
@@ -55,17 +57,19 @@ def _is_secret_variable(name: str) -> bool:
     return not name.endswith("PWD") and bool(_SECRET_NAME.search(name))
 
 
-def _scrub(value: Any, known: list[str], secret: bool) -> Any:
+def _scrub(value: Any, known: tuple[str, ...], secret: bool) -> Any:
     if isinstance(value, dict):
         return _scrub_members(value, known, secret)
     if isinstance(value, list | tuple):
         return [_scrub(item, known, secret) for item in value]
     if not isinstance(value, str) or not value:
         return value
-    return REDACTED if secret else _scrub_text(value, known)
+    if secret:
+        return REDACTED
+    return _scrub_short_text(value, known) if len(value) < _SHORT_TEXT else _scrub_text(value, known)
 
 
-def _scrub_members(members: dict[Any, Any], known: list[str], secret: bool) -> dict[Any, Any]:
+def _scrub_members(members: dict[Any, Any], known: tuple[str, ...], secret: bool) -> dict[Any, Any]:
     scrubbed: dict[Any, Any] = {}
     for name, item in members.items():
         if type(item) is int and _PASSWORD_NAME.search(str(name)) and " " not in name:
@@ -78,7 +82,7 @@ def _scrub_members(members: dict[Any, Any], known: list[str], secret: bool) -> d
     return scrubbed
 
 
-def _scrub_text(text: str, known: list[str], in_name: bool = False) -> str:
+def _scrub_text(text: str, known: tuple[str, ...], in_name: bool = False) -> str:
     for secret in known:
         text = text.replace(secret, REDACTED)
     if not _may_hold_secret(text):
@@ -91,6 +95,10 @@ def _scrub_text(text: str, known: list[str], in_name: bool = False) -> str:
             return text if json.dumps(clean) == json.dumps(parsed) else json.dumps(clean)
     text = _URL_QUERY.sub(r"\1", _BARE_LOGIN.sub("", _URL_LOGIN.sub("", text)))
     return _WELL_KNOWN_TOKEN.sub(REDACTED, _without_named_values(text, in_name))
+
+
+# Every event repeats the names of its details, and every engine of a job the same digests.
+_scrub_short_text = lru_cache(2**15)(_scrub_text)
 
 
 def _without_named_values(text: str, in_name: bool) -> str:
@@ -112,5 +120,6 @@ def _names_secret(named: re.Match[str], in_name: bool) -> bool:
     return bool((_PASSWORD_NAME if sign == ":" or in_name else _SECRET_NAME).search(name))
 
 
+@lru_cache(1024)
 def _hides_text(name: str) -> bool:
     return any(_SECRET_NAME.search(part) or _FREE_FORM_NAME.search(part) for part in name.split("."))

@@ -1,6 +1,5 @@
 """Appends one engine's rollouts and events to a trace. Any number of writers can share the trace."""
 
-import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +14,7 @@ import pyarrow as pa
 from rolltape.traces.columns import offsets_of
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.format import schema
+from rolltape.traces.format.events import to_event_batch
 from rolltape.traces.format.frames import ArrowFile, Content, FrameFile
 from rolltape.traces.format.journal import Assembly, Steps
 from rolltape.traces.rollout import Rollout, to_batch
@@ -83,9 +83,12 @@ class TraceWriter:
 
     def add_events(self, events: list[Event]) -> None:
         if events:
+            self.add_event_batches([to_event_batch(events)])
+
+    def add_event_batches(self, batches: list[pa.RecordBatch]) -> None:
+        if batches:
             self._events = self._events or ArrowFile(self.path / layout.EVENTS_FILE, schema.EVENTS)
-            rows = [asdict(event) | {"details": json.dumps(scrub(event.details))} for event in events]
-            self._events.append([pa.RecordBatch.from_pylist(rows, schema.EVENTS)])
+            self._events.append(batches)
 
     def write_dropped(self, rollouts_by_reason: dict[str, int]) -> None:
         write_dropped(self.path, rollouts_by_reason)

@@ -14,7 +14,7 @@ def run(trace: TracePath, json: Json = False, salvage: Salvage = False) -> None:
     from rolltape.traces.info import summarize
 
     with reading(trace, salvage) as opened:
-        summary = summarize(opened)
+        summary = summarize(opened, list_events=json)
     if json:
         show_json(summary)
         return
@@ -38,7 +38,7 @@ def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
         *[("replayed with", sentence) for sentence in summary["replayed_with"]],
         ("weight versions", f"{versions[0]} to {versions[-1]}" if len(versions) > 1 else "".join(map(str, versions))),
         ("finish reasons", _counts(summary["finish_reasons"])),
-        ("events", _counts(Counter(event["kind"] for event in summary["events"]))),
+        ("events", _counts(summary["events"])),
         ("unreplayable", _counts(summary["unreplayable"])),
         ("dropped", _counts(summary["dropped"])),
     ]

@@ -62,6 +62,7 @@ FULL = dumps.PLAIN | {
 }
 LINES = [[FULL], [dumps.PIPELINERL], [dumps.NEMO_RL], [dumps.PRIME_RL], [dumps.COMPLETION], [dumps.CHAT]]
 LINES += [[dumps.BATCH_INPUT, dumps.BATCH_OUTPUT], [dumps.NEMO_GYM], [dumps.GENERATE], [dumps.STREAM], [dumps.SGLANG]]
+LINES += [[FULL, {"writer": 0, "trace": {"first_event": 0, "events": FULL["trace"]["writers"][0]["events"]}}]]
 
 
 def slots(value):

@@ -132,3 +132,60 @@ def test_export_overwrites_nothing_unasked(tmp_path, shared_trace):
         export(tmp_path / "before", tmp_path / "taken.jsonl", force=True)
     assert (tmp_path / "taken.jsonl").read_text() == "mine"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["before", "taken.jsonl"]
+
+
+@pytest.fixture
+def busy_trace(tmp_path, monkeypatch):
+    """More engines than import keeps open, and limits so low that their events do not fit in one line."""
+    monkeypatch.setattr("rolltape.traces.export.MAX_INLINE_EVENT_BYTES", 2**12)
+    monkeypatch.setattr("rolltape.traces.export._EVENT_ROW_BYTES", 2**9)
+    monkeypatch.setattr("rolltape.traces.importers.jsonl.MAX_LINE_BYTES", 2**13)
+    monkeypatch.setattr("rolltape.traces.importers.destination._MAX_OPEN_WRITERS", 2)
+
+    for number in range(5):
+        with TraceWriter(tmp_path / "before", Engine("vllm", f"0.{number}", "m", runner="V0")) as writer:
+            if number < 4:
+                writer.add(make_rollout(number))
+            details = {"engine": number, "text": 'é"\n', "lora": None, "limit": -np.inf}
+            writer.add_events([Event(9.5 - version, "weights", version, details) for version in range(20 * number)])
+    return Trace(tmp_path / "before")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_events_too_many_for_one_line_survive(tmp_path, busy_trace, suffix):
+    export(busy_trace, tmp_path / f"file{suffix}")
+    after = import_dumps(tmp_path / f"file{suffix}", tmp_path / "after")
+    assert described(after) == described(busy_trace)
+    assert_same_rollouts(after.rollouts(), busy_trace.rollouts())
+
+
+def test_lines_of_events_can_be_shuffled_and_are_missed_if_left_out(tmp_path, busy_trace):
+    export(busy_trace, tmp_path / "file.jsonl")
+    lines = [json.loads(line) for line in (tmp_path / "file.jsonl").read_text().splitlines()]
+    said = []
+
+    after = import_dumps(write_lines(tmp_path / "a.jsonl", *reversed(lines)), tmp_path / "a", say=said.append)
+    events = [{source.engine.version: source.events for source in trace.sources} for trace in (after, busy_trace)]
+    assert events[0] == events[1]
+    assert not any("events" in warning for warning in said)
+
+    import_dumps(write_lines(tmp_path / "b.jsonl", *lines[:4]), tmp_path / "b", say=said.append)
+    assert "lacks 200 events" in said[-1]
+
+
+def test_an_ordinary_trace_has_a_rollout_on_every_line_and_its_events_on_the_first(tmp_path, shared_trace):
+    export(shared_trace, tmp_path / "file.jsonl")
+    lines = [json.loads(line) for line in (tmp_path / "file.jsonl").read_text().splitlines()]
+    assert [("token_ids" in line, "trace" in line) for line in lines] == [(True, True)] + [(True, False)] * 5
+    event = {"time": 1.5, "kind": "weights", "weight_version": 2, "details": {"exact": True}}
+    assert lines[0]["trace"]["writers"][2]["events"] == [event]
+
+
+def test_lines_of_events_are_checked_and_lose_their_credentials(tmp_path):
+    event = {"time": 1, "kind": "label", "weight_version": 0, "details": {"hf_token": "hunter2"}}
+    file = write_lines(tmp_path / "a.jsonl", PLAIN, {"trace": {"first_event": 0, "events": [event]}})
+    assert import_dumps(file, tmp_path / "a").sources[0].events[0].details == {"hf_token": "<redacted>"}
+
+    file = write_lines(tmp_path / "b.jsonl", PLAIN, {"trace": {"first_event": 0, "events": [event | {"kind": 3}]}})
+    with pytest.raises(RolltapeError, match=r"line 2: `trace.events\[0\].kind` must be text"):
+        import_dumps(file, tmp_path / "b")

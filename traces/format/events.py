@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from rolltape.traces.engine import Event
 from rolltape.traces.errors import DamagedTraceError
 from rolltape.traces.format.frames import FrameReader
 from rolltape.traces.format.schema import EVENTS
+from rolltape.traces.secrets import scrub
 
 # Longer text may be nested more deeply, or hold a longer number, than Python's parser takes. Only it can tell.
 _SHORT_TEXT = 1000
@@ -73,8 +75,21 @@ class Updates(Mapping[int, Event]):
         return len(self._rows)
 
 
+def to_event_batch(events: list[Event]) -> pa.RecordBatch:
+    """As they are stored: without credentials."""
+    details = scrub([event.details for event in events])
+    rows = [vars(event) | {"details": json.dumps(clean)} for event, clean in zip(events, details, strict=True)]
+    return pa.RecordBatch.from_pylist(rows, EVENTS)
+
+
 def read_events(file: FrameReader) -> EventLog:
     """Verifies every checksum and every event, and keeps the frames that come before the first damaged one."""
+    # A recorder writes a frame for nearly every event, which makes it slow to take them one by one.
+    if (whole := file.table(EVENTS)) is not None:
+        whole = whole.combine_chunks()
+        with suppress(DamagedTraceError):
+            return EventLog(whole, _check(whole, file.name))
+
     tables, kept_stale_cache, damage = [EVENTS.empty_table()], False, None
     try:
         for batch in file.batches(EVENTS):

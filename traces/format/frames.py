@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -25,6 +26,8 @@ _MARKER = struct.pack("<II", 0x184D2A5B, 16)
 _COUNTS = struct.Struct("<III")
 _HEADER_BYTES = len(_MARKER) + _COUNTS.size + 4
 _ZSTD_HEADER_BYTES = 18
+_ZSTD_FLAGS_END = 5  # a zstd frame begins with a magic number and a byte of flags
+_ZSTD_HAS_CHECKSUM = 0x04
 MAX_FRAME_BYTES = 2**31
 
 
@@ -163,6 +166,27 @@ class FrameReader:
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise DamagedTraceError(self.name, f"holds invalid Arrow data at byte {frame.offset}") from error
 
+    def table(self, schema: pa.Schema) -> pa.Table | None:
+        """All batches at once, several times as fast as `batches` where they are tiny.
+
+        None unless the file is sound, has no torn tail and has exactly this schema. `batches` then says what it holds.
+        """
+        data = self.file.read_at(self.file.size(), 0)
+        offset = frames = 0
+        while size := _sound_size(data[offset : offset + _HEADER_BYTES + _ZSTD_FLAGS_END]):
+            offset += _HEADER_BYTES + size
+            frames += 1
+        if offset != len(data):
+            return None
+
+        with suppress(pa.ArrowException, OSError, UnicodeDecodeError):
+            stream = pa.CompressedInputStream(pa.BufferReader(data), "zstd").read()
+            table = pa.ipc.open_stream(stream).read_all()
+            table.validate(full=True)
+            if table.schema == schema and table.column(0).num_chunks == frames - 1:
+                return table
+        return None
+
     def _decompress(self, frame: Frame) -> pa.Buffer:
         data = self.file.read_at(frame.size, frame.offset)
         # Arrow's zstd gives a buffer that a batch can use without a copy.
@@ -170,6 +194,16 @@ class FrameReader:
             if frame.unpacked:
                 return pa.decompress(data, frame.unpacked, "zstd")
         raise DamagedTraceError(self.name, f"fails its checksum at byte {frame.offset}")
+
+
+@lru_cache(1024)  # tiny frames have few different headers
+def _sound_size(start: bytes) -> int:
+    """Of the frame that begins so. 0 if its header is cut off or damaged, or if it has no checksum."""
+    if len(start) < _HEADER_BYTES + _ZSTD_FLAGS_END:
+        return 0
+    size, rows, tokens = _COUNTS.unpack_from(start, len(_MARKER))
+    is_sound = start.startswith(_header(size, rows, tokens) + zstandard.FRAME_HEADER) and start[-1] & _ZSTD_HAS_CHECKSUM
+    return size if is_sound else 0
 
 
 def _unpacked_size(start: bytes) -> int:

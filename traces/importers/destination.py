@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from rolltape.traces.engine import LIKELIEST_CUT_OFF, Engine, Event
 from rolltape.traces.errors import RolltapeError
-from rolltape.traces.importers.format import Format, Imported, ImportedBatch, TraceNotes, WriterNotes
+from rolltape.traces.importers.format import Format, Imported, ImportedBatch, ImportedEvents, TraceNotes, WriterNotes
 from rolltape.traces.rollout import Rollout, sampling_of, sampling_text, to_batch
 from rolltape.traces.secrets import scrub_name
 from rolltape.traces.storage.background import Background
@@ -22,10 +23,15 @@ MAX_WRITERS = 4096
 _MAX_OPEN_WRITERS = 64
 _LABELS = ("id", "request_id", "group", "cache_salt", "unreplayable", "finish_reason")
 
+_TOO_MANY_WRITERS = f"these files name over {MAX_WRITERS:,} engines. Import fewer at a time."
 _NO_TEMPERATURE = "No temperature is known for {rollouts}, and replay and diagnose need it. Pass --temperature."
 _NO_MODEL = "No model is named for {rollouts}. Replay needs it, as does view to show text. Pass --model."
 _NO_LOGPROBS = "No logprob is known for {rollouts}, so diff has nothing to compare. Have the engine return logprobs."
 _OWN_VALUE = "The dump gives another `{name}` than the options for {{rollouts}}, and was followed. Check the option."
+_LACKS_EVENTS = (
+    "The trace lacks {events} of the export, which replay and diff may need. "
+    "Keep the lines or rows that have no `token_ids`: they hold the events."
+)
 _NUMBERED = (
     "Names that repeat were numbered (#2, #3) for {rollouts}. That is right after a restart. "
     "If these files come from different runs, import each run by itself."
@@ -97,11 +103,18 @@ class Destination:
         self._use_engine(found.engine, len(places))
         self._trace.add_batch(pa.RecordBatch.from_pydict(columns, found.batch.schema), self._engine, found.writer)
 
+    def add_events(self, found: ImportedEvents) -> None:
+        self._trace.add_events(found)
+
     def close(self) -> list[str]:
         """Returns the warnings."""
         self._trace.close({})
         self._trainer_trace.close({LIKELIEST_CUT_OFF: self._cut_off} if self._cut_off else {})
-        return [text.replace("{rollouts}", counted(count, "rollout")) for text, count in self.remarks.items()]
+
+        warnings = [text.replace("{rollouts}", counted(count, "rollout")) for text, count in self.remarks.items()]
+        if missing := self._trace.missing_events:
+            warnings.append(_LACKS_EVENTS.format(events=counted(missing, "event")))
+        return warnings
 
     def _completed(self, own: dict[str, Any], rollouts: int) -> dict[str, Any]:
         sampling = self._sampling | own
@@ -165,6 +178,8 @@ class _TraceBuilder:
         self.dropped = Counter[str]()
         # The first notes also cover earlier rollouts, since lines may have been shuffled.
         self.exports: list[TraceNotes] = []
+        self.missing_events = 0  # known after `close`
+        self._events: dict[_Origin, list[ImportedEvents]] = {}
         self._trace = trace
         self._background = background
         self._parts: dict[tuple[_Origin, str], _Part] = {}  # by origin and engine
@@ -187,6 +202,12 @@ class _TraceBuilder:
         self._flush()
         self._store(self._current_part(engine, writer), batch)
 
+    def add_events(self, found: ImportedEvents) -> None:
+        """They wait until the end, since lines may have been shuffled."""
+        self._events.setdefault(self._origin(found.writer), []).append(found)
+        if len(self._events) > MAX_WRITERS:
+            raise RolltapeError(_TOO_MANY_WRITERS)
+
     def close(self, config: dict[str, float]) -> None:
         """`config` is what only the whole dump showed of its engines."""
         self._flush()
@@ -195,7 +216,7 @@ class _TraceBuilder:
             for export, exported in enumerate(self.exports)
             for writer, noted in enumerate(exported.writers)
         }
-        for without_rollouts in sorted(notes.keys() - {part.origin for part in self._parts.values()}):
+        for without_rollouts in sorted({*notes, *self._events} - {part.origin for part in self._parts.values()}):
             self._part(without_rollouts, Engine())
 
         for part in self._parts.values():
@@ -205,6 +226,10 @@ class _TraceBuilder:
             # What a line says wins: that is where a user corrects the model's name.
             engine = _overridden(noted.engine, part.engine)
             writer.engine = replace(engine, config=engine.config | config)
+
+            apart = [found.batch for found in sorted(self._events.get(part.origin, []), key=attrgetter("first"))]
+            writer.add_event_batches(apart)
+            self.missing_events += max(noted.event_count - sum(map(len, apart)), 0)
 
             labels = [Event(0.0, "label", version, {"label": label}) for version, label in sorted(part.labels.items())]
             writer.add_events(noted.events + labels)
@@ -220,8 +245,11 @@ class _TraceBuilder:
         if replays := [exported.replay for exported in self.exports if exported.replay]:
             update_manifest(self._trace, replay=replays[0])
 
+    def _origin(self, writer: int) -> _Origin:
+        return _Origin(max(len(self.exports) - 1, 0), writer)
+
     def _current_part(self, engine: Engine, writer: int) -> _Part:
-        origin = _Origin(max(len(self.exports) - 1, 0), writer)
+        origin = self._origin(writer)
         part = self._last_part
         if not (part and part.engine is engine and part.origin == origin):
             part = self._last_part = self._part(origin, engine)
@@ -230,7 +258,7 @@ class _TraceBuilder:
     def _part(self, origin: _Origin, engine: Engine) -> _Part:
         part = self._parts.setdefault((origin, repr(engine)), _Part(origin, engine))
         if len(self._parts) > MAX_WRITERS:
-            raise RolltapeError(f"these files name over {MAX_WRITERS:,} engines. Import fewer at a time.")
+            raise RolltapeError(_TOO_MANY_WRITERS)
         part.engine = engine  # equal to the one it had, and the object that the next rollouts bring
         return part
 

@@ -9,7 +9,7 @@ from rolltape.traces.errors import RolltapeError
 from rolltape.traces.importers.destination import Destination
 from rolltape.traces.importers.fields import SAMPLING_NAMES, read_engine, read_sampling
 from rolltape.traces.importers.files import File, contents, find_files
-from rolltape.traces.importers.format import Dropped, Format, Found, NoRolloutsError, Remark
+from rolltape.traces.importers.format import Dropped, Format, Found, ImportedEvents, NoRolloutsError, Remark
 from rolltape.traces.importers.formats import all_formats, recognise
 from rolltape.traces.importers.jsonl import CutOffError, Lines
 from rolltape.traces.importers.record import Record
@@ -150,5 +150,7 @@ class _Importer:
                 self._destination.dropped[found.reason] += 1
             elif isinstance(found, Remark):
                 self._destination.remarks[found.text] += 1
+            elif isinstance(found, ImportedEvents):
+                self._destination.add_events(found)
             else:
                 self._destination.add(found, place, format)

@@ -29,6 +29,7 @@ class WriterNotes:
     finished: bool = True
     dropped: dict[str, int] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    event_count: int = 0  # of those that the export put in lines of their own
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,15 @@ class ImportedBatch:
 
 
 @dataclass(frozen=True)
+class ImportedEvents:
+    """Some consecutive events of one writer, from an export that had too many for its first line."""
+
+    batch: pa.RecordBatch
+    writer: int
+    first: int  # the first one's number among the writer's events
+
+
+@dataclass(frozen=True)
 class Dropped:
     """A record that holds no rollout. The trace counts these by reason."""
 
@@ -73,7 +83,7 @@ class Remark:
     text: str
 
 
-Found = Imported | Dropped | Remark
+Found = Imported | ImportedEvents | Dropped | Remark
 
 
 class Format(ABC):

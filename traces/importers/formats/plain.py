@@ -19,9 +19,10 @@ import pyarrow as pa
 from rolltape.traces.columns import Array, lengths_of, list_column
 from rolltape.traces.engine import Engine, Event
 from rolltape.traces.errors import RolltapeError
+from rolltape.traces.format.events import to_event_batch
 from rolltape.traces.format.schema import ROLLOUTS
 from rolltape.traces.importers.fields import Top, likeliest_first, padded_top, read_engine, read_sampling, read_top
-from rolltape.traces.importers.format import Format, Imported, ImportedBatch, TraceNotes, WriterNotes
+from rolltape.traces.importers.format import Format, Imported, ImportedBatch, ImportedEvents, TraceNotes, WriterNotes
 from rolltape.traces.importers.record import HTTP_MINUS_INFINITY, INT32_MAX, Record, packed
 from rolltape.traces.rollout import Rollout, inconsistency, sampling_text
 from rolltape.traces.secrets import scrub
@@ -51,9 +52,15 @@ class Plain(Format):
         self._engine = Engine()
 
     def recognises(self, record: Record) -> bool:
-        return len(record.values.keys() & REQUIRED) >= 2
+        return len(record.values.keys() & REQUIRED) >= 2 or _holds_events(record)
 
-    def read(self, record: Record, path: Path) -> Iterator[Imported]:
+    def read(self, record: Record, path: Path) -> Iterator[Imported | ImportedEvents]:
+        if _holds_events(record):
+            trace = record.child("trace")
+            batch = to_event_batch(_events(trace.require("events")))
+            yield ImportedEvents(batch, record.integer("writer") or 0, trace.integer("first_event") or 0)
+            return
+
         notes = _notes(record.child("trace")) if record.has("trace") else None
         yield Imported(_rollout(record), self._engine_of(record), writer=record.integer("writer") or 0, notes=notes)
 
@@ -133,18 +140,31 @@ def _notes(trace: Record) -> TraceNotes:
 
 
 def _writer_notes(writer: Record) -> WriterNotes:
-    events = [
+    counts = writer.child("dropped")
+    return WriterNotes(
+        engine=read_engine(writer.child("engine")),
+        finished=writer.flag("finished") is not False,
+        dropped={reason: counts.require(reason).integer(reason, high=2**63) or 0 for reason in counts.values},
+        events=_events(writer),
+        event_count=writer.integer("event_count") or 0,
+    )
+
+
+def _holds_events(record: Record) -> bool:
+    trace = record.values.get("trace")
+    return isinstance(trace, dict) and trace.get("first_event") is not None and not any(map(record.has, REQUIRED))
+
+
+def _events(holder: Record) -> list[Event]:
+    return [
         Event(
             time=event.require("time", "kind", "weight_version").number("time") or 0.0,
             kind=event.text("kind") or "",
             weight_version=event.integer("weight_version", low=-INT32_MAX) or 0,
             details=event.child("details").free_form(),
         )
-        for event in writer.children("events")
+        for event in holder.children("events")
     ]
-    counts = writer.child("dropped")
-    dropped = {reason: counts.require(reason).integer(reason, high=2**63) or 0 for reason in counts.values}
-    return WriterNotes(read_engine(writer.child("engine")), writer.flag("finished") is not False, dropped, events)
 
 
 # Many ordinary lines at once.
