@@ -15,6 +15,7 @@ from rolltape.analysis.noise.control import controlled
 from rolltape.analysis.noise.divergence import Rules
 from rolltape.analysis.noise.model import Noise, noise_of
 from rolltape.analysis.noise.observe import Strides
+from rolltape.analysis.noise.parameters import BROKEN_CONTROL
 from rolltape.analysis.pairing.alignment import align
 from rolltape.analysis.pairing.join import Progress, scan
 from rolltape.analysis.pairing.side import Side
@@ -90,6 +91,11 @@ def _noise_under(control: Comparison, default: Noise) -> Noise:
     scored = np.flatnonzero(control.rollouts["noise"].is_valid().to_numpy())
     if not len(scored):
         raise RolltapeError("the control trace has no finite logprobs. Give a replay of the baseline that you trust.")
+    if (largest := control.metrics["max_abs_diff"]) > BROKEN_CONTROL:
+        raise RolltapeError(
+            f"the control trace is {largest:.3g} nats from the baseline at one token, which no rounding gives. "
+            "Diff the two to see where, and give a replay that you trust."
+        )
 
     stride = max(len(scored) // _CONTROL_ROLLOUTS, control.summary.tokens // _CONTROL_TOKENS, 1)
     matched = control.matched(scored[::stride].tolist())

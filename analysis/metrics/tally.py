@@ -73,7 +73,7 @@ def measure_piece(matched: Matched, rules: Rules, strides: Strides) -> Measured:
     octaves[0] -= len(deltas.excluded)
 
     observed = observe_spans(deltas, spans, span_sums.delta, span_sums.size)
-    sample = observe_tokens(deltas, spans, observed, strides.tokens)
+    sample = observe_tokens(seen, spans, observed, strides.tokens)
     rollouts, occurrences = observe_rollouts(seen, spans, observed, strides.lists)
     totals = Totals(
         versions, cells, largest, octaves, rollouts, observed.take(span_sums.spans), sample, onsets_of(deltas)

@@ -26,7 +26,7 @@ def controlled(default: Noise, sample: Aligned, own: Noise) -> Noise:
 
     differing = ~(is_equal & shares_rounding)
     differing[deltas.excluded] = False
-    if shares_rounding and differing.sum() < parameters.FEWEST_MEASURED:
+    if (differing & doubtful).sum() < parameters.FEWEST_MEASURED:
         return default
 
     # At temperature 1, and without the jumps at the edge of a kept set, which are judged apart.
@@ -37,10 +37,10 @@ def controlled(default: Noise, sample: Aligned, own: Noise) -> Noise:
 
     body = max(measured.body, parameters.LOWEST_FLOOR / default.tail, default.body if shares_rounding else 0)
     heights = beyond_edges / floor_at(deltas.probability, body * default.tail)
-    runs = find_divergences(heights, sample.offsets).run
+    found = find_divergences(heights, sample.offsets)
     widening = max(
         _covering(heights[differing], parameters.ABOVE_FLOOR, parameters.POWER_BOUNDS[0]),
-        _covering(runs, parameters.WINDOW_RATE, parameters.WINDOW_POWER),
+        _covering(found.run, parameters.WINDOW_RATE, parameters.WINDOW_POWER),
     )
 
     kl = float(token_kls(deltas.size).mean())
@@ -50,6 +50,7 @@ def controlled(default: Noise, sample: Aligned, own: Noise) -> Noise:
         body=body,
         tail=default.tail * widening,
         slack=parameters.MEASURED_SLACK,
+        has_spikes=bool((found.spike >= 1).any()),
         bodies=dict.fromkeys(default.bodies, body / np.cbrt(2).item()),
         tolerated_kl=max(default.tolerated_kl, parameters.MEASURED_SLACK**2 * kl),
     )

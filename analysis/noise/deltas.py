@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from rolltape.analysis.noise import parameters
 from rolltape.analysis.noise.model import combined, floor_at, lower_probability
 from rolltape.analysis.pairing.alignment import Aligned
 from rolltape.analysis.pairing.ragged import rows_of, union, unpack
@@ -68,6 +69,10 @@ def deltas_of(aligned: Aligned, tail: float) -> Deltas:
     if logits.any():
         probability *= ~aligned.per_token(logits)
     floor = floor_at(probability, aligned.per_token(scale))
+    height = size / floor
+    # In float32 a certain token's floor is finer than dumps store logprobs.
+    if scale.min(initial=np.inf) * parameters.CERTAIN_SHARE < parameters.EQUAL_NATS:
+        height *= size > parameters.EQUAL_NATS
 
     sides, rows = np.stack([baseline[excluded], candidate[excluded]]), rows_of(excluded, aligned.offsets)
     absent = sides.view(np.uint32) == UNKNOWN_BITS
@@ -94,7 +99,7 @@ def deltas_of(aligned: Aligned, tail: float) -> Deltas:
         size,
         probability,
         floor,
-        height=size / floor,
+        height,
         excluded=excluded,
         unknown=excluded[unknown],
         both_infinite=excluded[both],
@@ -133,12 +138,12 @@ def list_heights(deltas: Deltas, rows: Array, positions: Array) -> tuple[Array, 
         at_most, exact = _under(other, own.ids, greedy)
         gap = np.where(exact, np.abs(own.logprobs - at_most), own.logprobs - at_most) - jump
         # A token that is missing from the other's kept set may have been at its edge.
-        at_edge = np.exp(own.logprobs) - 2 * np.expm1(jump)
+        at_edge = np.where(deltas.logits[rows, None], 0, np.exp(own.logprobs)) - 2 * np.expm1(jump)
         gap = np.where(np.isneginf(at_most), np.where(truncates, at_edge, np.inf), gap)
 
         probability = lower_probability(own.logprobs, at_most) * ~deltas.logits[rows, None]
         heights = np.nan_to_num(gap / floor_at(probability, deltas.scale[rows, None])).clip(0, _RULED_OUT)
-        heights *= np.isfinite(own.logprobs)
+        heights *= np.isfinite(own.logprobs) & (gap > parameters.EQUAL_NATS)
         tallest = np.maximum(tallest, heights.max(axis=1))
 
         weights = np.nan_to_num(np.exp(own.logprobs - np.fmax.reduce(own.logprobs, axis=1)[:, None]))[:, 1:]

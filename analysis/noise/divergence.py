@@ -51,6 +51,7 @@ class Located:
 @dataclass(frozen=True)
 class Inspection:
     deltas: Deltas
+    heights: Array  # [tokens]; less what the edge of a kept set explains
     divergences: Divergences
     first_divergence: Array  # [rollouts]; -1 for none
     findings: dict[str, Located]  # by code, in order of importance
@@ -91,7 +92,7 @@ def inspect(baseline: pa.RecordBatch, candidate: pa.RecordBatch, rules: Rules) -
 
     certain = aligned.prompt_differs | ends_apart | (findings["non-finite"].counts > 0)
     spike = np.where(certain, CERTAIN, np.maximum(found.spike, fork).clip(0, CERTAIN))
-    return Inspection(deltas, Divergences(divergent, spike, found.run), first, findings)
+    return Inspection(deltas, heights, Divergences(divergent, spike, found.run), first, findings)
 
 
 @dataclass(frozen=True)

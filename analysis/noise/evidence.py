@@ -30,32 +30,26 @@ _WITHOUT_CACHE = (TRAINER, "transformers")
 
 def evidence(traces: tuple[Trace, Trace], spans: ObservedSpans, rollouts: pa.Table) -> list[Finding]:
     weights = _other_weights(traces, spans) or _frozen_weights(traces, spans)
-    return [finding for finding in (weights, *_stale_cache(traces, rollouts), _crash(traces[1])) if finding]
+    return [finding for finding in (weights, *_stale_cache(traces, rollouts), *_crashes(traces)) if finding]
 
 
 @dataclass(frozen=True)
 class _Digests:
-    embedding: str | None
-    parts: str | None
+    embedding: str | None = None
+    parts: str | None = None
 
 
-def _updates(source: Source) -> dict[int, Event]:
-    return {event.weight_version: event for event in source.events if event.kind == "weights"}
-
-
-def _digests(source: Source) -> dict[int, _Digests]:
-    """By weight version."""
+def _digests(source: Source, version: int) -> _Digests:
     # A reference merges an adapter into the weights, where an engine keeps it apart.
-    if any(event.kind == "adapter" for event in source.events):
-        return {}
+    if "adapter" in source.event_counts:
+        return _Digests()
 
-    updates = _updates(source)
-    first = _Digests(source.engine.weights_digest, source.engine.part_digests)
-    digests = {0: first} if updates else {0: first, NO_VERSION: first}
-    for version, event in updates.items():
-        embedding, parts = (event.details.get(name) for name in ("weights_digest", "part_digests"))
-        digests[version] = _Digests(embedding and str(embedding), parts and str(parts))
-    return digests
+    if update := source.updates.get(version):
+        found = (update.details.get(name) for name in ("weights_digest", "part_digests"))
+        return _Digests(*(digest if isinstance(digest, str) else None for digest in found))
+    if version == 0 or (version == NO_VERSION and not source.updates):
+        return _Digests(source.engine.weights_digest, source.engine.part_digests)
+    return _Digests()
 
 
 def _differing_parts(one: _Digests, other: _Digests) -> list[str]:
@@ -67,16 +61,15 @@ def _other_weights(traces: tuple[Trace, Trace], spans: ObservedSpans) -> Finding
     # Digests are of values rounded to bfloat16, which float16 has rounded otherwise before.
     if len({trace.engine.dtype == "float16" for trace in traces}) > 1:
         return None
-    ours, theirs = ([_digests(source) for source in trace.sources] for trace in traces)
     keys = ["baseline_source", "baseline_version", "candidate_source", "candidate_version"]
     table = pa.table({name: getattr(spans, name) for name in [*keys, "tokens"]})
     combinations = table.group_by(keys, use_threads=False).aggregate([("tokens", "sum"), ("tokens", "count")])
 
-    differing_parts, differing = cache(_differing_parts), []
+    digests, differing_parts, differing = cache(_digests), cache(_differing_parts), []
     for row in combinations.to_pylist():
-        one = ours[row["baseline_source"]].get(row["baseline_version"])
-        other = theirs[row["candidate_source"]].get(row["candidate_version"])
-        if one and other and (parts := differing_parts(one, other)):
+        one = digests(traces[0].sources[row["baseline_source"]], row["baseline_version"])
+        other = digests(traces[1].sources[row["candidate_source"]], row["candidate_version"])
+        if parts := differing_parts(one, other):
             differing.append(row | {"parts": parts})
     if not differing:
         return None
@@ -97,12 +90,12 @@ def _frozen_weights(traces: tuple[Trace, Trace], spans: ObservedSpans) -> Findin
         if other.engine.name != TRAINER or trace.replay:
             continue
         for number, source in enumerate(trace.sources):
-            latest_first = sorted(_updates(source).items(), reverse=True)
-            frozen = list(takewhile(lambda update: update[1].details.get("changed") is False, latest_first))
+            latest_first = (source.updates[version] for version in sorted(source.updates, reverse=True))
+            frozen = list(takewhile(lambda update: update.details.get("changed") is False, latest_first))
             if len(frozen) < _FROZEN_UPDATES:
                 continue
 
-            since = frozen[-1][0]
+            since = frozen[-1].weight_version
             if (affected := (sources == number) & (versions >= since)).any():
                 message = (
                     f"The trainer sent {len(frozen):,} updates in a row that changed no weights in the {side}'s "
@@ -151,15 +144,14 @@ def _starts(trace: Trace, source: Source) -> Iterator[_Start]:
 
 def _stale_rollouts(trace: Trace, source: Source) -> list[str]:
     """The first page tells: vLLM evicts it last, so once it is computed again, no older one follows it."""
-    updates = _updates(source)
-    if not any(event.details.get("prefix_cache_kept") and event.details.get("changed") for event in updates.values()):
+    if not source.kept_stale_cache:
         return []
 
     starts = defaultdict[tuple[object, ...], list[_Start]](list)
     for start in _starts(trace, source):
         starts[start.first_page].append(start)
 
-    stale = []
+    update_of, stale = cache(source.updates.get), []
     for sharing in starts.values():
         held_since, is_stale = None, False
         # Within a version, one that computed the page comes first: those that read it may have read that one's.
@@ -167,7 +159,7 @@ def _stale_rollouts(trace: Trace, source: Source) -> list[str]:
             if not start.cached_tokens:
                 is_stale = False
             elif held_since is not None and start.version > held_since:
-                passed = [updates.get(version) for version in range(held_since + 1, start.version + 1)]
+                passed = [update_of(version) for version in range(held_since + 1, start.version + 1)]
                 is_kept = all(event and event.details.get("prefix_cache_kept") for event in passed)
                 is_stale = is_kept and (is_stale or any(event and _changes(event, start) for event in passed))
             held_since = start.version
@@ -183,13 +175,13 @@ def _changes(update: Event, start: _Start) -> bool:
 def _fresh_rollouts(trace: Trace) -> list[str]:
     fresh = []
     for source in trace.sources:
-        cleared = {v for v, event in _updates(source).items() if event.details.get("prefix_cache_kept") is False}
+        cleared = {v for v, event in source.updates.items() if event.details.get("prefix_cache_kept") is False}
         fresh += [start.id for start in _starts(trace, source) if start.cached_tokens == 0 or start.version in cleared]
     return fresh
 
 
-def _crash(candidate: Trace) -> Finding | None:
-    if count := candidate.replay.get("skipped", {}).get(CRASHED):
-        message = f"The candidate's engine crashed on {counted(count, 'rollout')}."
-        return Finding("crash", True, count, 0, message, side="candidate")
-    return None
+def _crashes(traces: tuple[Trace, Trace]) -> Iterator[Finding]:
+    for side, trace in zip(SIDES, traces, strict=True):
+        if count := trace.replay.get("skipped", {}).get(CRASHED):
+            message = f"The {side}'s engine crashed on {counted(count, 'rollout')}."
+            yield Finding("crash", True, count, 0, message, side=side)

@@ -63,6 +63,7 @@ class ObservedTokens(Observed):
 
     token_id: Array
     probability: Array
+    is_logit: Array
     height: Array
     position: Array
     length: Array  # of the rollout

@@ -58,6 +58,13 @@ class Test:
         return reach
 
 
+@dataclass(frozen=True, eq=False)
+class _Failure:
+    test: Test
+    group: int
+    score: float  # standard errors past the limit
+
+
 class _Cells:
     """Sums a figure of one grouping's observations, as [groups, buckets]."""
 
@@ -132,19 +139,22 @@ class GroupTests:
 
         self._bias, self._noise_level = self._bias_test(whole(spans)), self._noise_test(whole(spans))
         self._temperature = self._temperature_test(whole(tokens), tokens)
-        self._tests = [self._bias, self._temperature, self._noise_level, self._harm_test(whole(tokens))]
+        self._tests = [self._bias, self._temperature, self._noise_level, self._harm_test(tokens)]
         for grouping in groupings(spans, tokens, traces):
             self._tests += self._tests_of(grouping)
 
     def findings(self) -> list[Finding]:
         """One for each statistic at most, about the group that shows it best."""
-        found = {name: self._best([test for test in self._tests if test.statistic == name]) for name in _CODES}
-        findings = [finding for finding in found.values() if finding]
+        best = (self._best([test for test in self._tests if test.statistic == name]) for name in _CODES)
+        failures = [failure for failure in best if failure]
 
-        # Any fault shows best on some token, and a wrong temperature where the likely ones are. Neither is an address.
-        is_temperature = found["temperature"] and not found["temperature"].grouping
-        telling = [each for each in findings if each.grouping != "token" and not (each.grouping and is_temperature)]
-        return telling or findings
+        # Any fault shows best on some token. And a wrong temperature gives a bias wherever the likely tokens are, as a
+        # bias in one place looks somewhat like a temperature. The plainer of the two is named.
+        telling = [failure for failure in failures if failure.test.grouping.name != "token"]
+        rivals = [failure for failure in telling if failure.test.statistic in ("bias", "temperature")]
+        if len(rivals) == 2:
+            telling.remove(min(rivals, key=lambda failure: failure.score))
+        return [self._finding(failure.test, failure.group) for failure in telling or failures]
 
     def smallest_bias(self) -> float:
         """As a mean delta in nats, of the kind that is hardest to see: a shift of the logits."""
@@ -169,18 +179,19 @@ class GroupTests:
     def _smallest(self, test: Test) -> float:
         return float(self._reach(test)[0] + _NINE_IN_TEN * test.estimate.error[0])
 
-    def _best(self, tests: list[Test]) -> Finding | None:
+    def _best(self, tests: list[Test]) -> _Failure | None:
+        """The whole pair's, unless a group has much more of the fault. The whole pair's test comes first."""
         best, least = None, -np.inf
         for test in tests:
             value, error = test.estimate.value, np.maximum(test.estimate.error, 1e-12)
             scores = np.where((value > self._reach(test)) & (value > least), (value - test.limit) / error, 0)
             group = int(scores.argmax())
-            if scores[group] > 0 and test.grouping.name is None:
-                least = _CONCENTRATED * value[group]
-                best = (0.0, test, group)
-            elif scores[group] > (best[0] if best else 0):
-                best = (scores[group], test, group)
-        return self._finding(*best[1:]) if best else None
+
+            to_beat = best.score if best and best.test.grouping.name else 0
+            if scores[group] > to_beat:
+                best = _Failure(test, group, scores[group])
+                least = least if test.grouping.name else _CONCENTRATED * value[group]
+        return best
 
     def _finding(self, test: Test, group: int) -> Finding:
         inside = test.grouping.inside(group)
@@ -221,10 +232,12 @@ class GroupTests:
         def message(group: int) -> str:
             sign = np.sign(bias.value[group])
             plain = cells(observed.delta)[group].sum() / tokens[group].sum()
-            # A shift of the logits moves the certain tokens least, and then the plain mean says more.
-            mean = max(sign * plain, abs(bias.value[group]))
+            # The test weighs the likely tokens most, and a fault may be theirs alone.
+            mean, tokens_meant = sign * plain, "on average"
+            if mean < max(limit[group], abs(bias.value[group]) / 2):
+                mean, tokens_meant = abs(bias.value[group]), "for likely tokens"
             return (
-                f"The candidate's logprobs are {mean:.2g} nats {'higher' if sign > 0 else 'lower'} on average"
+                f"The candidate's logprobs are {mean:.2g} nats {'higher' if sign > 0 else 'lower'} {tokens_meant}"
                 f"{grouping.where(group)}; rounding accounts for at most {limit[group]:.2g}."
             )
 
@@ -241,17 +254,22 @@ class GroupTests:
         # By the model, since a wrong temperature would raise the KL that is observed, and so excuse itself.
         deviation = parameters.NOISE_DEVIATIONS[0] * self._margin_level * observed.expected
         skew = np.abs(_total(cells(deviation**2 / 2 * observed.skewed * lever))) / total
-        flattening = self._margin_level * self._noise.body * np.where(slope.value > 0, *self._noise.shares)
-        limit = parameters.TEMPERATURE_MARGIN + parameters.FLATTENING * flattening + parameters.SKEWED_KLS * skew
+        body = self._margin_level * self._noise.body
+        flattening = parameters.FLATTENING * min(body, parameters.LOUD) * np.where(slope.value > 0, *self._noise.shares)
+        limit = parameters.TEMPERATURE_MARGIN + flattening + parameters.LOUD_ERROR * max(body - parameters.LOUD, 0)
+        limit += parameters.SKEWED_KLS * skew
+        # Certain tokens alone are too little to go by.
+        limit += parameters.EQUAL_NATS * _total(cells(np.abs(lever))) / total
 
         variance = np.maximum(_total(cells((deviation * lever) ** 2)), _total(cells(moved**2)))
         guess = np.where(_total(tokens) > 0, variance / total**2, 1e6)
 
         def message(group: int) -> str:
             shape, direction = ("sharper", "lower") if slope.value[group] > 0 else ("flatter", "higher")
+            percent = 100 * min(abs(slope.value[group]), 0.99)
             return (
-                f"The candidate's distributions are {shape}{grouping.where(group)}, as with a temperature about "
-                f"{abs(slope.value[group]):.1%} {direction}; rounding accounts for at most {limit[group]:.1%}."
+                f"The candidate's distributions are {shape}{grouping.where(group)}, as with a temperature roughly "
+                f"{percent:.2g}% {direction}; rounding accounts for at most {limit[group]:.1%}."
             )
 
         estimate = _estimate(np.abs(slope.value), slope.residuals, tokens, guess)
@@ -270,7 +288,9 @@ class GroupTests:
             "noise", grouping, _logarithm(_ratio(cells(observed.spread), expected), tokens), _log(allowed), message
         )
 
-    def _harm_test(self, grouping: Grouping) -> Test:
+    def _harm_test(self, sample: ObservedTokens) -> Test:
+        # Logits do not show how much of their deltas the softmax would cancel.
+        grouping = whole(sample.take(~sample.is_logit))
         observed, cells = grouping.observed, _Cells(grouping)
         tokens = cells(observed.tokens)
         kl = _ratio(cells(token_kls(observed.size)), tokens)

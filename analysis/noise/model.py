@@ -53,7 +53,9 @@ class Noise(Struct, frozen=True):
     # The body that the pair would have without a control. Tests that no control excuses go by this.
     own_body: float
     shares: tuple[float, float]  # of the pair's variance, the most that each side may be the source of
+    # What a control may add.
     tolerated_kl: float = parameters.TOLERATED_KL
+    has_spikes: bool = False
 
     def body_of(self, engine: Engine) -> float:
         return self.bodies[dtype_of(engine)]

@@ -72,8 +72,8 @@ def observe_spans(deltas: Deltas, spans: Spans, delta: Array, size: Array) -> Ob
     )
 
 
-def observe_tokens(deltas: Deltas, spans: Spans, observed: ObservedSpans, stride: int) -> ObservedTokens:
-    aligned, count = deltas.aligned, len(deltas.delta)
+def observe_tokens(seen: Inspection, spans: Spans, observed: ObservedSpans, stride: int) -> ObservedTokens:
+    deltas, aligned, count = seen.deltas, seen.deltas.aligned, len(seen.heights)
     tokens = np.arange(0, count, stride)
     # A fixed step would keep hitting the same positions when all rollouts have one length.
     tokens += np.random.default_rng(count).integers(stride, size=len(tokens))
@@ -83,10 +83,8 @@ def observe_tokens(deltas: Deltas, spans: Spans, observed: ObservedSpans, stride
     rows = spans.rows[span]
     position = (tokens - aligned.offsets[rows]).astype(np.int32)
     delta, floor, probability = deltas.delta[tokens], deltas.floor[tokens], deltas.probability[tokens]
-    clipped, expected = (
-        delta.clip(-parameters.SPIKE * floor, parameters.SPIKE * floor),
-        (1 - probability) * deltas.body[rows],
-    )
+    clipped = np.copysign(np.minimum(deltas.height[tokens], parameters.SPIKE) * floor, delta)
+    expected = (1 - probability) * deltas.body[rows]
 
     sums = {
         "tokens": np.ones(len(tokens), np.float32),
@@ -104,7 +102,8 @@ def observe_tokens(deltas: Deltas, spans: Spans, observed: ObservedSpans, stride
         **sums | shared,
         token_id=heads(aligned.baseline["token_ids"], aligned.lengths, np.int32)[tokens],
         probability=probability,
-        height=deltas.height[tokens],
+        is_logit=deltas.logits[rows],
+        height=seen.heights[tokens],
         position=position,
         length=aligned.lengths[rows].astype(np.int32),
         context=position + observed.prompt_tokens[span],

@@ -22,7 +22,6 @@ _ALIKE_NATS = 1e-6
 
 @dataclass(frozen=True)
 class Onsets(Columns):
-    prompt: Array
     position: Array
     context: Array
     size: Array
@@ -42,7 +41,6 @@ def onsets_of(deltas: Deltas) -> Onsets:
 
     tokens = aligned.offsets[rows] + positions
     return Onsets(
-        prompt=aligned.baseline["prompt"].to_numpy()[rows],
         position=positions,
         context=positions + aligned.baseline["prompt_tokens"].to_numpy()[rows],
         size=deltas.size[tokens],
@@ -55,13 +53,19 @@ def shared_onset(onsets: Onsets, tokens: ObservedTokens, usual: float) -> Findin
     differing = tokens.size > _ALIKE_NATS
     level = tokens.spread[differing].sum() / max(tokens.expected[differing].sum(), 1e-30)
     # A kernel that takes over at one length parts all rollouts there too, but by no more than it does later.
-    allowed = parameters.ONSET_MARGIN * np.clip(level, usual / 2, usual)
+    later = parameters.ONSET_MARGIN * np.clip(level, usual / 2, usual)
 
     for places, where in [(onsets.position, "position {:,}"), (onsets.context, "a context of {:,} tokens")]:
         place = int(np.bincount(places, minlength=1).argmax())
-        there = onsets.take(places == place)
-        is_shared = 2 * len(there.size) > len(places) and len(np.unique(there.prompt)) >= parameters.FEWEST_PROMPTS
-        if is_shared and there.size.sum() > allowed * there.expected.sum():
+        # Any change to the decode kernels alone parts them at position 1.
+        there = onsets.take((places == place) & (onsets.position > 1))
+        # Siblings have sampled other tokens by then, unless they are copies.
+        distinct = len(np.unique(there.size))
+        if 2 * len(there.size) <= len(places) or distinct < parameters.FEWEST_PROMPTS:
+            continue
+
+        allowed = later * np.exp(parameters.ONSET_ERRORS * parameters.NOISE_DEVIATIONS[0] / np.sqrt(distinct))
+        if there.size.mean() > allowed * there.expected.mean() + parameters.EQUAL_NATS:
             message = (
                 f"{counted(len(there.size), 'rollout')} are equal up to {where.format(place)}, and there differ by "
                 f"{there.size.mean():.2g} nats on average; rounding accounts for at most "

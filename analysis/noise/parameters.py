@@ -25,6 +25,8 @@ QUANTIZED_FACTOR = 2.0
 # do, the sides share kernels or compute in float32, and a quiet group says nothing about how loud another may be.
 EQUAL_NATS, SHARED_ROUNDING = 1e-4, 0.1
 DOUBTFUL_BELOW = 0.9
+# No rounding gives a delta of this many nats, so a control that has one is broken.
+BROKEN_CONTROL = 30.0
 # Fewer differing tokens than this measure a level of noise to no better than 15%.
 FEWEST_MEASURED = 100
 
@@ -43,6 +45,8 @@ USUAL_LENGTH = 128
 # shows its own in its tallest TAIL_SHARE of tokens, within these bounds; the usual one counts as POWER_TOKENS of them.
 SPIKE_POWER, POWER_BOUNDS, POWER_TOKENS = 5.0, (3.0, 7.0), 20
 TAIL_SHARE = 0.01
+# In nats at temperature 1. A tail ends somewhere: this is five times the corpus's largest healthy delta.
+GROSS_NATS = 12.0
 # Extrapolating a tail is rough, so this many times as many spikes are allowed.
 TAIL_SLACK = 4.0
 # For windows the corpus gives only a bound: none of its rollouts is flagged.
@@ -69,14 +73,16 @@ OTHER_WEIGHTS = Margin(0.2, 2.0)
 OTHER_TEMPERATURE = Margin(0.4, 2.0)
 ONE_POSITION = Margin(1.0, 2.0)
 ONE_TOKEN = Margin(1.5, 3.0)
-# Rollouts that all part at one position may do so by this many times their later noise. Halving one layer's
-# attention there gives 2 to 4.
-ONSET_MARGIN = 1.5
-# Fewer prompts than this show no pattern.
+# Rollouts that all part at one position may do so by this many times their later noise, and by this many standard
+# errors more. Halving one layer's attention there gives 2 to 4. Healthy pairs seldom part like that, so a few do.
+ONSET_MARGIN, ONSET_ERRORS = 1.25, 0.75
+# Fewer prompts, or rollouts that part, than this show no pattern.
 FEWEST_PROMPTS = 8
 # Rounding flattens the distributions of the side that has it, by up to 0.7% in the corpus. The healthy error in
 # temperature is the first, and for each nat of the flatter side's noise the second.
 TEMPERATURE_MARGIN, FLATTENING = 0.002, 0.075
+# Past this noise, in nats, flattening grows no more, but the test itself errs either way: by 3.6% at a noise of 0.95.
+LOUD, LOUD_ERROR = 0.15, 0.055
 # The slope that the temperature test finds for an error of 1. It lacks the entropies, which would make it 1.
 TEMPERATURE_SLOPE = 0.47
 # Sampling favours tokens whose rounding went up, which lowers the mean delta by the KL. Greedy and truncated sampling

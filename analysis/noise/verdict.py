@@ -94,6 +94,8 @@ class Decision:
     sensitivity: Sensitivity | None
 
 
+# Masks such as the lowest float give deltas that overflow. They are spikes in any case.
+@np.errstate(over="ignore", invalid="ignore")
 def decide(seen: Observations, noise: Noise) -> Decision:
     rollouts = seen.rollouts
     groups = GroupTests(seen.spans, seen.tokens, noise, seen.traces) if len(seen.tokens.tokens) else None
@@ -118,16 +120,17 @@ def decide(seen: Observations, noise: Noise) -> Decision:
     coverage = _coverage(seen)
     if reasons:
         return Decision("diverged", reasons, findings, coverage, None)
-    if coverage < parameters.LEAST_COMPARED or not groups:
-        reason = (
-            f"Only {100 * coverage:.2g}% of the pair was compared, and no selection accounts for the rest. "
-            "Complete both traces, or select rollouts when you replay."
-        )
-        return Decision("inconclusive", [reason], findings, coverage, None)
 
     differs = seen.spans.size.any()
     if not differs and all(finding.code == "both-infinite" for finding in findings):
         return Decision("identical", ["Every token and logprob is equal."], findings, coverage, None)
+
+    if coverage < parameters.LEAST_COMPARED or not groups:
+        reason = (
+            f"Only {min(100 * coverage, 49):.2g}% of the pair was compared, and no selection accounts for the rest. "
+            "Complete both traces, or select rollouts when you replay."
+        )
+        return Decision("inconclusive", [reason], findings, coverage, None)
 
     reason = "Rounding explains every delta." if differs else "Every compared logprob is equal."
     if flagged.any():
@@ -174,10 +177,15 @@ def _coverage(seen: Observations) -> float:
             lost = max(subset.replay.get("selected", 0) - subset.rollout_count, sum(subset.dropped.values()))
         missed += found.tokens * min(lost / found.rollouts, 1)
 
+    # That both sides rule a token out shows next to nothing.
+    agreed = seen.occurrences["both-infinite"].tokens if "both-infinite" in seen.occurrences else 0
+
     # What follows a fork cannot be compared.
     forked = seen.table.select(["baseline_tokens", "token_mismatch"]).drop_null()
-    covered = seen.compared + int((forked["baseline_tokens"].to_numpy() - forked["token_mismatch"].to_numpy()).sum())
-    return covered / max(covered + missed, 1)
+    covered = (
+        seen.compared - agreed + int((forked["baseline_tokens"].to_numpy() - forked["token_mismatch"].to_numpy()).sum())
+    )
+    return covered / max(covered + agreed + missed, 1)
 
 
 class _Chance:
@@ -189,7 +197,7 @@ class _Chance:
         self._level = float(np.clip(level, 1, noise.slack))
 
         tokens = seen.tokens
-        heights = np.sort(tokens.height[tokens.size > 0])[::-1]
+        heights = np.sort(tokens.height[tokens.height > 0])[::-1]
         self._differing = (len(heights) + 1) * seen.rollouts.tokens.sum(dtype=float) / max(len(tokens.size), 1)
         self._anchor, self._power = self._tail_of(heights)
 
@@ -225,10 +233,12 @@ class _Chance:
 
     def _spikes_above(self, heights: Array) -> Array:
         rate = parameters.TAIL_SHARE * (heights / self._anchor) ** -self._power
-        if self._noise.source == "control":
+        if self._noise.has_spikes:
             rate = np.maximum(rate, parameters.ABOVE_FLOOR * heights ** -parameters.POWER_BOUNDS[0])
-        expected: Array = parameters.TAIL_SLACK * self._differing * rate + self._flips_above(heights)
-        return expected
+        expected = parameters.TAIL_SLACK * self._differing * rate + self._flips_above(heights)
+
+        nats = heights * self._noise.body * self._noise.tail
+        return np.where((nats < parameters.GROSS_NATS) | self._noise.has_spikes, expected, 0)
 
     def _runs_above(self, severities: Array) -> Array:
         rollouts = self._rollouts

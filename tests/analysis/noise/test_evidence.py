@@ -36,6 +36,7 @@ def steps(count=3):
         ({"weights_digest": "b", "part_digests": "o_proj:0-1/4=x"}, "float32", None),
         ({"weights_digest": "x"}, "float16", None),
         ({}, "float32", None),
+        ({"weights_digest": {}, "part_digests": [1]}, "float32", None),
     ],
 )
 def test_other_digests_at_one_step_diverge_with_equal_logprobs(tmp_path, theirs, dtype, words):
@@ -121,6 +122,7 @@ def test_a_rollout_that_crashes_the_candidate_diverges(tmp_path):
     update_manifest(tmp_path / "candidate", replay={"skipped": {CRASHED: 1}})
     comparison = compare(tmp_path / "baseline", tmp_path / "candidate")
     assert (comparison.verdict, codes(comparison)["crash"].side) == ("diverged", "candidate")
+    assert codes(compare(comparison.candidate, comparison.baseline))["crash"].side == "baseline"
 
 
 @pytest.mark.parametrize(
@@ -138,6 +140,13 @@ def test_a_pair_of_which_little_was_compared_is_inconclusive(tmp_path, kept, tok
     assert comparison.summary.coverage == pytest.approx(tokens / (24 * 96))
     with pytest.raises(AssertionError, match="the verdict is inconclusive"):
         assert_parity(comparison.baseline, comparison.candidate)
+
+
+def test_tokens_that_both_sides_rule_out_make_no_parity(tmp_path):
+    sides = healthy()
+    for rollout in sides[0] + sides[1]:
+        rollout.logprobs[1:] = -np.inf
+    assert compared(tmp_path, *sides).verdict == "inconclusive"
 
 
 def test_inconclusive_exits_with_2_and_the_usual_output(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 from rolltape.analysis.compare import compare
 from rolltape.analysis.wording import describe
+from rolltape.traces.errors import RolltapeError
 from tests.analysis.made import codes, compared, healthy, logprobs_of
 from tests.support import corpus, write_trace
 from tests.support.corpus import DENSE, LARGE_LOGITS, MOE
@@ -47,7 +48,7 @@ def test_more_data_does_not_fail_a_healthy_mixture_of_experts(tmp_path, random, 
 @pytest.mark.parametrize(
     ("plant", "grouping", "words"),
     [
-        (lambda pairs, sign: corpus.wrong_temperature(pairs, 0.01 * sign), None, "temperature about"),
+        (lambda pairs, sign: corpus.wrong_temperature(pairs, 0.01 * sign), None, "temperature roughly"),
         (lambda pairs, sign: corpus.bias(pairs[5::16], 0.01 * sign), "engine", "engine writer-0005"),
         (lambda pairs, sign: corpus.bias(pairs, 0.01 * sign, start=7 / 8), "position", "in the last eighth"),
     ],
@@ -117,6 +118,44 @@ def test_copies_may_part_at_one_position_only_by_rounding(tmp_path, onset_noise,
     comparison = compared(tmp_path, baseline, candidate)
     assert comparison.verdict == verdict
     assert ("equal up to position 20" in comparison.summary.reasons[0]) == (verdict == "diverged")
+
+
+def test_another_decode_kernel_is_no_fault(tmp_path, random):
+    runs = ("engine", "bfloat16")
+    for trial in range(8):
+        pairs = drawn(DENSE, 3000, random, runs)
+        for baseline, candidate in pairs:
+            candidate.logprobs = np.r_[baseline.logprobs[0], candidate.logprobs[1:]]
+        assert judged(tmp_path / str(trial), DENSE, pairs, runs).verdict == "parity"
+
+
+@pytest.mark.parametrize("decimals", [4, 5])
+def test_logprobs_that_a_dump_has_rounded_are_no_fault(tmp_path, random, decimals):
+    runs = ("engine-float32", "float32")
+    pairs = drawn(MOE, 20_000, random, runs)
+    for baseline, _ in pairs:
+        baseline.logprobs = baseline.logprobs.round(decimals)
+    assert judged(tmp_path, MOE, pairs, runs).verdict == "parity"
+
+
+def test_a_control_that_is_tiny_is_not_used_and_a_broken_one_is_refused(tmp_path):
+    baseline, candidate = healthy()
+    tiny = write_trace(tmp_path / "tiny", healthy(1, noise=0.002)[1])
+    comparison = compared(tmp_path, baseline, candidate, control=tiny)
+    assert (comparison.verdict, comparison.noise.source) == ("parity", "prior")
+
+    candidate[0].logprobs[5] = -9999
+    with pytest.raises(RolltapeError, match="which no rounding gives"):
+        compare(comparison.baseline, comparison.candidate, control=write_trace(tmp_path / "broken", candidate))
+
+
+@pytest.mark.parametrize(("model", "nats", "has_control"), [(MOE, 20, False), (DENSE, 6, True)])
+def test_one_gross_token_shows_among_any_number(tmp_path, random, model, nats, has_control):
+    pairs = drawn(model, 100_000, random)
+    control = write_trace(tmp_path / "control", [pair[1] for pair in pairs], dtype="float32") if has_control else None
+    pairs[7][1].logprobs = pairs[7][1].logprobs - nats * (np.arange(len(pairs[7][1].logprobs)) == 3)
+    summary = judged(tmp_path, model, pairs, control=control).summary
+    assert (summary.verdict, summary.worst) == ("diverged", {"rollout": "r7", "position": 3})
 
 
 def test_the_prompt_is_the_unit(tmp_path):
