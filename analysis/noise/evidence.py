@@ -129,6 +129,7 @@ class _Start:
 
     id: str
     version: int
+    time: float
     cached_tokens: int | None
     lora: str | None
     first_page: tuple[object, ...]  # all that keys it in the cache
@@ -136,10 +137,13 @@ class _Start:
 
 def _starts(trace: Trace, source: Source) -> Iterator[_Start]:
     for batch in (trace.read(chunk) for chunk in trace.chunks if chunk.source is source):
-        columns = [batch["id"], pc.list_slice(batch["versions"], 0, 1), batch["cached_tokens"], batch["lora"]]
-        columns += [batch["cache_salt"], pc.list_slice(batch["prompt_token_ids"], 0, _PAGE)]
-        for name, versions, cached, lora, salt, page in zip(*(column.to_pylist() for column in columns), strict=True):
-            yield _Start(name, versions[0] if versions else 0, cached, lora, (salt, lora, *page))
+        heads = batch.select(["id", "time", "cached_tokens", "lora", "cache_salt"])
+        heads = heads.append_column("versions", pc.list_slice(batch["versions"], 0, 1))
+        heads = heads.append_column("page", pc.list_slice(batch["prompt_token_ids"], 0, _PAGE))
+
+        for row in heads.to_pylist():
+            version, page = (row["versions"] or [0])[0], (row["cache_salt"], row["lora"], *row["page"])
+            yield _Start(row["id"], version, row["time"] or 0, row["cached_tokens"], row["lora"], page)
 
 
 def _stale_rollouts(trace: Trace, source: Source) -> list[str]:
@@ -154,8 +158,8 @@ def _stale_rollouts(trace: Trace, source: Source) -> list[str]:
     update_of, stale = cache(source.updates.get), []
     for sharing in starts.values():
         held_since, is_stale = None, False
-        # Within a version, one that computed the page comes first: those that read it may have read that one's.
-        for start in sorted(sharing, key=lambda start: (start.version, bool(start.cached_tokens))):
+        # Of those that may have come together, the one that computed the page is taken to be first.
+        for start in sorted(sharing, key=lambda start: (start.version, start.time, bool(start.cached_tokens))):
             if not start.cached_tokens:
                 is_stale = False
             elif held_since is not None and start.version > held_since:

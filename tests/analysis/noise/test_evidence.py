@@ -85,6 +85,7 @@ def sharing(cold, prompt_of=lambda number: 0):
         (sharing({0}), [KEPT, KEPT], 8),
         (sharing({0, 4}), [CLEARED, KEPT], 4),
         (sharing({0, 4, 8}), [KEPT, KEPT], 0),
+        ([replace(rollout, time=float(n)) for n, rollout in enumerate(sharing({0, 7}))], [KEPT, CLEARED], 3),
         (sharing({0, 4, 8}, lambda number: number // 4), [KEPT, KEPT], 0),
         (sharing({0}), [CLEARED, CLEARED], 0),
         (sharing({0}), [KEPT | {"changed": False}] * 2, 0),
