@@ -25,7 +25,7 @@ class Extension:
             return execute(scheduled, *args, **kwargs)
 
         self.model_runner.execute_model = watching
-        if self.device.type == "cpu" and self.vllm_config.parallel_config.data_parallel_size > 1:
+        if self.model_runner.device.type == "cpu" and self.vllm_config.parallel_config.data_parallel_size > 1:
             _stand_in_for_nccl()
         if stand_in_sampler:
             _stand_in_for_flashinfer(self.model_runner.sampler)
