@@ -65,9 +65,8 @@ def test_a_server_with_processed_logprobs_matches_the_v0_recording(recording, sp
     with vllm_serve(spec, recording.engine.model, tmp_path / "log", *flags) as url:
         scored = quick_replay(recording, tmp_path / "scored", engine=url, where="prompt_tokens < 50")
         free = quick_replay(recording, tmp_path / "free", engine=url, mode="free", where="temperature = 0")
-        stepped = quick_replay(
-            recording, tmp_path / "stepped", engine=url, limit=3, settings={"prompt_logprobs_limit": 9}
-        )
+        short = {"prompt_logprobs_limit": 9}
+        stepped = quick_replay(recording, tmp_path / "stepped", engine=url, limit=3, settings=short)
     assert scored.replay["skipped"] == {"frequency_penalty, bad_words cannot be reproduced over HTTP": 1}
     for candidate in (scored, free, stepped):
         comparison = compare(recording, candidate)
@@ -81,9 +80,8 @@ def test_a_newer_server_scores_and_regenerates_what_older_ones_cannot(tiny_model
     def sampled(url, name, sampling, prompt=prompt, tokens=10):
         rollout = make_rollout(0, tokens, prompt_token_ids=prompt, sampling={"seed": 1} | sampling)
         source = write_trace(tmp_path / f"{name}-source", [rollout], model=str(tiny_model))
-        return replace(
-            next(quick_replay(source, tmp_path / name, engine=url, mode="free", top_k=20).rollouts()), id=name
-        )
+        [generated] = quick_replay(source, tmp_path / name, engine=url, mode="free", top_k=20).rollouts()
+        return replace(generated, id=name)
 
     with vllm_serve(V32, tiny_model, tmp_path / "log", "--logprobs-mode", "processed_logprobs") as url:
         client = Client(url, HttpSettings())

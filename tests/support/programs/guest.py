@@ -25,8 +25,11 @@ class Extension:
             return execute(scheduled, *args, **kwargs)
 
         self.model_runner.execute_model = watching
-        if self.model_runner.device.type == "cpu" and self.vllm_config.parallel_config.data_parallel_size > 1:
+        on_cpu = self.model_runner.device.type == "cpu"
+        if on_cpu and self.vllm_config.parallel_config.data_parallel_size > 1:
             _stand_in_for_nccl()
+        if on_cpu and self.vllm_config.speculative_config:
+            _mend_speculation()
         if stand_in_sampler:
             _stand_in_for_flashinfer(self.model_runner.sampler)
 
@@ -62,6 +65,17 @@ def _stand_in_for_flashinfer(sampler):
         return module.apply_top_k_top_p(logits.clone(), top_k, top_p).softmax(-1).multinomial(1)[:, 0]
 
     sampler.use_flashinfer, module.flashinfer_sample = True, sample
+
+
+def _mend_speculation():
+    """The CPU build expands temperatures into a copy, and so divides a draft's logits by uninitialised memory."""
+    from vllm.v1.sample import rejection_sampler
+
+    def expand(values, ends, count, replace_from=0, replace_to=0):
+        drafts = ends.diff(prepend=ends.new_zeros(1))
+        return values.masked_fill(values == replace_from, replace_to).repeat_interleave(drafts)
+
+    rejection_sampler.expand_batch_to_tokens = expand
 
 
 def _stand_in_for_nccl():
