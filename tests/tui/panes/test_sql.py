@@ -33,7 +33,7 @@ async def test_sql_jumps_to_a_token_reports_errors_and_can_be_cancelled(pair, vo
         await user.until("Querying")
         await user.press("escape")
         assert "Cancelled" in user.screen
-        # The lane has one thread, so this runs only if that query really stopped.
+        # The slot has one thread, so this runs only if that query really stopped.
         await user.submit("FROM range(10_000_000_000)")
         assert "The first 100,000 rows" in user.screen
         await user.press("G", "y", "ctrl+r")
