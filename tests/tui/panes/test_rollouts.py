@@ -31,8 +31,9 @@ async def test_rollouts_sort_and_filter(pair, vocabulary):
 @driven
 async def test_at_parity_the_list_opens_on_its_worst_rollout(tmp_path, vocabulary):
     rollouts = [rollout(f"r{number}") for number in range(60)]
-    rounded = [shifted(each, {3: (-1) ** number * number * 1e-7}) for number, each in enumerate(rollouts)]
-    async with browsing(write(tmp_path / "a", rollouts), write(tmp_path / "b", rounded), vocabulary) as user:
+    rounded = [shifted(each, {3: (-1) ** number * number * 1e-3}) for number, each in enumerate(rollouts)]
+    traces = write(tmp_path / "a", rollouts, dtype="bfloat16"), write(tmp_path / "b", rounded, dtype="bfloat16")
+    async with browsing(*traces, vocabulary) as user:
         await user.press("3", "2")
         assert "parity" in user.screen
         assert user.listed[0] != "r0" and user.app.query_one("#list").cursor == 0
