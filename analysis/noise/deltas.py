@@ -135,7 +135,7 @@ def list_heights(deltas: Deltas, rows: Array, positions: Array) -> tuple[Array, 
 
     tallest, expected = np.zeros((2, len(rows)))
     for own, other in [(baseline, candidate), (candidate, baseline)]:
-        at_most, exact = _under(other, own.ids, greedy)
+        at_most, exact = _under(other, own, greedy)
         gap = np.where(exact, np.abs(own.logprobs - at_most), own.logprobs - at_most) - jump
         # A token that is missing from the other's kept set may have been at its edge.
         at_edge = np.where(deltas.logits[rows, None], 0, np.exp(own.logprobs)) - 2 * np.expm1(jump)
@@ -168,11 +168,13 @@ def _known(side: pa.RecordBatch, rows: Array, positions: Array) -> _Known:
     return _Known(ids, np.where(ids < 0, np.float32(np.nan), logprobs))
 
 
-def _under(side: _Known, ids: Array, greedy: Array) -> tuple[Array, Array]:
-    """The side's logprob for each id, and whether that is exact or only an upper bound."""
-    same = ids[:, :, None] == side.ids[:, None, :]
+def _under(side: _Known, asked: _Known, greedy: Array) -> tuple[Array, Array]:
+    """The side's logprob for each id asked, and whether that is exact or only an upper bound."""
+    same = asked.ids[:, :, None] == side.ids[:, None, :]
     exact = same.any(axis=2)
-    found = np.take_along_axis(side.logprobs, same.argmax(axis=2), axis=1)
+    # Of an id that is listed twice, the nearer entry counts.
+    apart = np.nan_to_num(np.abs(asked.logprobs[:, :, None] - side.logprobs[:, None, :]))
+    found = np.take_along_axis(side.logprobs, np.where(same, apart, np.inf).argmin(axis=2), axis=1)
 
     # An unlisted token is below the top-k, below a greedy choice, and within what the token taken leaves over.
     # Servers list the token taken whatever its rank, so that entry bounds nothing.

@@ -73,8 +73,10 @@ class ObservedTokens(Observed):
     @property
     def lever(self) -> Array:
         """How far a change of temperature moves each logprob, apart from what it moves them all."""
-        doubt = 1 - self.probability
-        odds = np.log(np.clip(self.probability / np.maximum(doubt, 1e-30), *_ODDS))
+        # Midway between the sides: the lower probability would go down with every large delta.
+        probability = np.minimum(self.probability * np.exp(self.spread / 2), 1)
+        doubt = 1 - probability
+        odds = np.log(np.clip(probability / np.maximum(doubt, 1e-30), *_ODDS))
         # A greedy choice is the side's own, and logits have no probability.
         weight = doubt * (self.temperature != 0) * (self.probability > 0)
         centre = (weight**2 * odds).sum() / max((weight**2).sum(), 1e-30)

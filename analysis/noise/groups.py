@@ -297,8 +297,8 @@ class GroupTests:
 
         def message(_: int) -> str:
             return (
-                f"The KL between the sides is about {kl.value[0]:.2g} nats a token. Training tolerates "
-                f"{self._noise.tolerated_kl:.2g}, whether or not it is all rounding."
+                f"With the largest deltas capped, the KL between the sides is {kl.value[0]:.2g} nats a token. "
+                f"Training tolerates {self._noise.tolerated_kl:.2g}, whether or not it is all rounding."
             )
 
         return Test("harm", grouping, _logarithm(kl, tokens), np.log([self._noise.tolerated_kl]), message)

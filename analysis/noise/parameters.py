@@ -81,8 +81,8 @@ FEWEST_PROMPTS = 8
 # Rounding flattens the distributions of the side that has it, by up to 0.7% in the corpus. The healthy error in
 # temperature is the first, and for each nat of the flatter side's noise the second.
 TEMPERATURE_MARGIN, FLATTENING = 0.002, 0.075
-# Past this noise, in nats, flattening grows no more, but the test itself errs either way: by 3.6% at a noise of 0.95.
-LOUD, LOUD_ERROR = 0.15, 0.055
+# Past this noise, in nats, flattening grows no more, but the test itself errs either way: by 1.7% at a noise of 0.95.
+LOUD, LOUD_ERROR = 0.15, 0.03
 # The slope that the temperature test finds for an error of 1. It lacks the entropies, which would make it 1.
 TEMPERATURE_SLOPE = 0.47
 # Sampling favours tokens whose rounding went up, which lowers the mean delta by the KL. Greedy and truncated sampling

@@ -173,3 +173,10 @@ def test_a_free_replay_tells_chance_from_another_distribution(tmp_path, one, oth
     assert (list(codes(comparison)), comparison.summary.tokens) == ([code], 80)
     assert comparison.verdict == ("parity" if code == "fork" else "diverged")
     assert set(first_divergences(comparison).values()) == (set() if code == "fork" else {10})
+
+
+def test_a_list_that_holds_an_id_twice_equals_itself(tmp_path):
+    rollouts = forked([0.6, 0.3, 0.1], 0)
+    for rollout in rollouts:
+        rollout.top_ids[:, 1] = rollout.top_ids[:, 0]
+    assert compared(tmp_path, rollouts, rollouts).verdict == "identical"

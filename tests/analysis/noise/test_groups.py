@@ -194,6 +194,14 @@ def test_a_noisy_control_does_not_excuse_a_wrong_temperature(tmp_path, random):
     assert "flatter" in codes(comparison)["bias"].message
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0, "parity"), (0.1, "diverged"), (-0.1, "diverged")])
+def test_nor_does_a_control_of_a_model_that_is_very_noisy(tmp_path, random, error, verdict):
+    pairs = drawn(LARGE_LOGITS, 50_000, random)
+    control = write_trace(tmp_path / "control", [pair[1] for pair in pairs], dtype="float32")
+    corpus.wrong_temperature(pairs, error)
+    assert judged(tmp_path, LARGE_LOGITS, pairs, control=control).verdict == verdict
+
+
 @pytest.mark.parametrize(("rate", "size"), [(0.02, 1.5), (3e-4, 4.0)])
 def test_a_candidate_with_a_heavy_tail_passes_as_its_own_control(tmp_path, random, rate, size):
     baseline, candidate = healthy(1000)
