@@ -6,6 +6,7 @@ Each model is judged under a prior that was fitted without it: with noise measur
 import sys
 import tempfile
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from benchmarks.noise.fit import fit_prior
 from rolltape.analysis.compare import compare
+from rolltape.traces.storage.manifest import update_manifest
 from tests.support import corpus
 
 IN_16_BITS = [("engine", "float32"), ("engine", "bfloat16"), ("engine", "prefill"), ("float32", "engine")]
@@ -28,9 +30,14 @@ FAULTS = {
 }
 
 
+@cache
+def prior_without(model):
+    return fit_prior([other for other in corpus.models() if other != model])
+
+
 def judge(model, runs, pairs, random, engines=1):
     """The summaries with measured noise and without."""
-    prior = fit_prior([other for other in corpus.models() if other != model])
+    prior = prior_without(model)
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.dict("os.environ", ROLLTAPE_COMPARISONS=folder),
@@ -39,7 +46,7 @@ def judge(model, runs, pairs, random, engines=1):
     ):
         paths = corpus.write_pair(Path(folder), model, runs, pairs, random, engines)
         measured = compare(*paths).summary
-        corpus.update_manifest(paths[1], replay={})
+        update_manifest(paths[1], replay={})
         return {"measured": measured, "prior": compare(*paths).summary}
 
 
