@@ -5,18 +5,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import torch
 
-from rolltape.analysis.noise.model import measure
 from rolltape.traces.engine import Engine
-from rolltape.traces.storage.manifest import update_manifest
 from rolltape.traces.writer import TraceWriter
 from tests.diagnosis.scenarios.faults import EXACT, SCENARIOS, Planted
-from tests.diagnosis.scenarios.lab import SAMPLINGS, Lab, Pass
+from tests.diagnosis.scenarios.lab import Lab, Pass
 
-# Whether the baseline is in half precision, and whether the traces hold more than the generated tokens' logprobs:
-# top-k lists, the configuration and the measured noise.
+# Whether the baseline is in half precision, and whether the traces hold more than the generated tokens' logprobs.
 CONDITIONS = {"float32": (False, True), "half": (True, True), "bare": (True, False)}
 
 
@@ -31,16 +27,6 @@ def write(lab: Lab, planted: Planted, path: Path, half: bool, rich: bool) -> Non
         with TraceWriter(path / side, engine) as writer:
             for rollout in getattr(planted, side):
                 writer.add(replace(rollout, **lacking))
-
-    if half and rich:
-        update_manifest(path / "candidate", replay={"noise": measured_noise(lab)})
-
-
-def measured_noise(lab: Lab) -> dict:
-    """What a replay stores: the model in the baseline's dtype, against float32."""
-    exact, rounded = ([r.logprobs for r in lab.rollouts("warm", how)] for how in (EXACT, Pass(bits=lab.half_bits)))
-    temperatures = [SAMPLINGS["warm"]["temperature"]] * len(exact)
-    return {lab.half: msgspec.to_builtins(measure(exact, rounded, temperatures))}
 
 
 def main(model: str, seed: int, directory: Path, quick: bool) -> None:
