@@ -13,7 +13,8 @@ from rolltape.diagnosis.signals.logits import logit_grid
 
 def find(case: Case) -> Explanation | None:
     among = case.usable & (case.lag == 0)
-    is_harmful = case.finding("harmful") is not None
+    # The finding covers the tokens with a lag too.
+    is_harmful = bool(case.finding("harmful")) and not case.lag.any()
     if case.agrees(among) and not is_harmful:
         return None
 

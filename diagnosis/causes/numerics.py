@@ -11,6 +11,9 @@ from rolltape.diagnosis.result import Blame
 from rolltape.diagnosis.signals.subgroups import concentration, levels
 from rolltape.traces.engine import NUMERICS
 
+# Beyond this many times the healthy noise, even poor kernels are an unlikely story.
+_POOREST = 6
+
 
 def find(case: Case) -> Explanation | None:
     among = case.usable & (case.lag == 0)
@@ -22,15 +25,16 @@ def find(case: Case) -> Explanation | None:
     is_located = any(finding.code in ("bias", "spread") for finding in case.findings)
     usual_level = np.median(list(levels(case, among).values()) or [0])
     is_loud = usual_level > case.noise.slack and not case.agrees(among)
-    if not case.finding("spread", "harmful") and (is_located or not is_loud):
+    is_found = case.finding("spread", "harmful") and not case.lag.any()
+    if not is_found and (is_located or not is_loud):
         return None
 
     higher = (case.delta[among] > 0).sum() / max(1, np.count_nonzero(case.delta[among]))
     is_everywhere = usual_level > 0.4 * case.level(among)
 
-    # Even poor kernels stay under the dtype's floor on average, whatever a control shows.
+    # By the dtype's own noise, whatever a control shows.
     noise = case.noise
-    is_plausible = case.level(among) * noise.body < noise.tail * noise.own_body or any(map(_is_quantised, rounding))
+    is_plausible = case.level(among) * noise.body < _POOREST * noise.own_body or any(map(_is_quantised, rounding))
     if not (is_everywhere and is_plausible and 0.3 < higher < 0.7):
         return None
 
