@@ -36,7 +36,6 @@ RUNS = {
     "float32": (1, {"engine": "transformers", "settings": {"dtype": "float32"}}),
     "bfloat16": (0.5, {"engine": "transformers", "settings": {"dtype": "bfloat16"}}),
     "float16": (0.15, {"engine": "transformers", "settings": {"dtype": "float16"}}),
-    "prefill": (0.3, on_engine()),
     "engine-float32": (0.15, on_engine(dtype="float32")),
     "fp8": (0.3, on_engine("Fp8CacheWorker")),
 }
@@ -53,7 +52,7 @@ def collect(model, folder):
     recorded = list(Trace(folder / "engine").rollouts())
     groups = sorted({rollout.group for rollout in recorded})
     for run, (share, options) in RUNS.items():
-        # That model's attention layers are called past their hooks.
+        # On that model the FP8 run is bit-identical to the engine's, so its hook cannot have run.
         if not (folder / run).exists() and (run, folder.name) != ("fp8", corpus.LARGE_LOGITS):
             ids = [rollout.id for rollout in recorded if groups.index(rollout.group) < round(share * len(groups))]
             replay(folder / "engine", folder / run, ids=ids, noise=False, **options)

@@ -17,9 +17,9 @@ from rolltape.analysis.compare import compare
 from rolltape.traces.storage.manifest import update_manifest
 from tests.support import corpus
 
-IN_16_BITS = [("engine", "float32"), ("engine", "bfloat16"), ("engine", "prefill"), ("float32", "engine")]
+IN_16_BITS = [("engine", "float32"), ("engine", "bfloat16"), ("float32", "engine")]
 FINER = [("float16", "float32"), ("engine-float32", "float32")]
-SIZES = [1000] * 6 + [2000] * 3 + [4000] * 2 + [8000]
+SIZES = [1000] * 11 + [2000] * 5 + [4000] * 2 + [8000]
 RESAMPLED = {("engine", "float32"): [10**5, 10**6, 10**7], ("engine", "bfloat16"): [10**5, 10**6]}
 TRIALS = 20
 FAULTS = {

@@ -29,13 +29,13 @@ def judged(folder, model, pairs, runs=AGAINST_REFERENCE, engines=1, random=None,
 
 
 @pytest.mark.parametrize("model", [model for model in corpus.models() if model != LARGE_LOGITS])
-@pytest.mark.parametrize("run", ["float32", "bfloat16", "prefill"])
+@pytest.mark.parametrize("run", ["float32", "bfloat16"])
 @pytest.mark.parametrize("is_measured", [False, True])
 def test_healthy_engines_are_at_parity(tmp_path, random, model, run, is_measured):
     runs = ("engine", run)
     pairs = drawn(model, corpus.size_of(corpus.paired(model, *runs)), random, runs)
     comparison = judged(tmp_path, model, pairs, runs, engines=4, random=random if is_measured else None)
-    assert comparison.verdict in ("parity", "identical"), comparison.summary.reasons
+    assert comparison.verdict == "parity", comparison.summary.reasons
     assert comparison.noise.source == ("measured" if is_measured else "prior")
 
 
