@@ -15,7 +15,7 @@ test: .venv/installed-dev
 # DEVICE=cpu runs the same tests, with the same report, on the CPU builds.
 DEVICE ?= cuda
 test-gpu: .venv/installed-dev
-	ROLLTAPE_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -m gpu -p tests.support.gpu_report --tb=short
+	ROLLTAPE_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -m gpu -p tests.support -p tests.support.gpu_report --tb=short
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -n $(WORKERS) -m "not engine"
