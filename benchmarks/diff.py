@@ -1,4 +1,4 @@
-"""`rolltape diff` against scripts that compute its four headline metrics from the same rollouts, as whole processes.
+"""`rolltape diff` against queries that compute its four headline metrics from the same rollouts, as whole processes.
 
 python -m benchmarks.diff [TOKENS...]
 """
@@ -14,14 +14,11 @@ from pathlib import Path
 
 SIZES = [10_000, 20_000_000]
 REPEATS = 3
-# Slow contenders run once: their spread is small beside the gap.
-REPEAT_BELOW_SECONDS = 15
 _RIVALS = Path(__file__).with_name("diff_rivals.py")
 
 
 def prepare(directory, tokens):
-    """Writes the pair, one in another order, one that diverges, and the first as JSONL and Parquet."""
-    import orjson
+    """Writes the pair, one in another order, one that diverges, and the first as Parquet."""
     import pyarrow.parquet as pq
 
     from rolltape.traces.reader import Trace
@@ -33,13 +30,9 @@ def prepare(directory, tokens):
         names = ["id", "prompt_token_ids", "token_ids", "logprobs"]
         trace = Trace(path)
         schema = trace.read(trace.chunks[0]).select(names).schema
-        with (
-            path.with_suffix(".jsonl").open("wb") as lines,
-            pq.ParquetWriter(f"{path}.parquet", schema, compression="zstd") as table,
-        ):
+        with pq.ParquetWriter(f"{path}.parquet", schema, compression="zstd") as table:
             for batch in trace.batches():
                 table.write_batch(batch.select(names))
-                lines.writelines(orjson.dumps(row) + b"\n" for row in batch.select(names).to_pylist())
 
 
 def timed(command, cache):
@@ -54,9 +47,7 @@ def timed(command, cache):
 
 
 def best(command, directory, cached):
-    runs = []
-    while len(runs) < REPEATS and (not runs or runs[0][0] < REPEAT_BELOW_SECONDS):
-        runs.append(timed(command, directory / "cache" if cached else tempfile.mkdtemp(dir=directory)))
+    runs = [timed(command, directory / "cache" if cached else tempfile.mkdtemp(dir=directory)) for _ in range(REPEATS)]
     return min(runs, key=lambda run: run[0])
 
 
@@ -65,8 +56,6 @@ def contest(directory):
         return ["-m", "rolltape", "diff", folder / "baseline", folder / "candidate", "--json"]
 
     commands = {
-        "json and numpy": [_RIVALS, "with_json", directory],
-        "orjson and numpy": [_RIVALS, "with_orjson", directory],
         "DuckDB on Parquet": [_RIVALS, "with_duckdb", directory],
         "polars on Parquet": [_RIVALS, "with_polars", directory],
         "rolltape diff": diff(directory),
@@ -79,20 +68,20 @@ def contest(directory):
 
 
 def main(sizes):
-    print("| Tokens | Tool | Wall s | CPU s | Peak MiB | Speed against json and numpy |\n|---|---|---|---|---|---|")
+    print("| Tokens | Tool | Wall s | CPU s | Peak MiB | Speed against DuckDB |\n|---|---|---|---|---|---|")
     for tokens in sizes:
         with tempfile.TemporaryDirectory() as directory:
             # In a process of its own: a child's peak memory starts from its parent's.
             code = "import sys, benchmarks.diff; benchmarks.diff.prepare(*sys.argv[1:])"
             subprocess.run([sys.executable, "-c", code, directory, str(tokens)], check=True)
             results = contest(Path(directory))
-        script_wall, *_, expected = results["json and numpy"]
+        duckdb_wall, *_, expected = results["DuckDB on Parquet"]
         for name, (wall, cpu, peak, metrics) in results.items():
             # The other two pairs have deltas of their own.
             agrees = all(math.isclose(metrics[metric], value, rel_tol=1e-3) for metric, value in expected.items())
             assert agrees or name.endswith(("shuffled", "diverged")), (name, metrics, expected)
             print(
-                f"| {tokens:,} | {name} | {wall:.2f} | {cpu:.2f} | {peak:,.0f} | {script_wall / wall:.1f} |", flush=True
+                f"| {tokens:,} | {name} | {wall:.2f} | {cpu:.2f} | {peak:,.0f} | {duckdb_wall / wall:.2f} |", flush=True
             )
 
 

@@ -7,28 +7,6 @@ import json
 import sys
 
 
-def with_json(directory, loads=json.loads):
-    import numpy as np
-
-    def rollouts(name):
-        with open(f"{directory}/{name}.jsonl", "rb") as lines:  # noqa: PTH123
-            for row in map(loads, lines):
-                yield row["id"], (np.array(row["token_ids"], np.int32), np.array(row["logprobs"], np.float32))
-
-    baseline = dict(rollouts("baseline"))
-    pairs = ((baseline[name], candidate) for name, candidate in rollouts("candidate"))
-    delta = np.concatenate([other[1] - one[1] for one, other in pairs if np.array_equal(one[0], other[0])])
-    delta = delta[np.isfinite(delta)]
-    size = np.abs(delta)
-    return size.mean(), size.max(), (np.exp(delta) - delta - 1).mean(), np.exp(size).mean()
-
-
-def with_orjson(directory):
-    import orjson
-
-    return with_json(directory, orjson.loads)
-
-
 def with_duckdb(directory):
     import duckdb
 
