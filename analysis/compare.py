@@ -25,7 +25,7 @@ from rolltape.traces.reader import Trace
 
 # Beyond twice these counts of tokens, an even sample stands for the pair: in percentiles and in the tests by position,
 # token and temperature; in comparing top-k lists; and in measuring a control.
-SAMPLED_TOKENS, _LISTED_TOKENS, _CONTROL_TOKENS = 300_000, 50_000, 300_000
+SAMPLED_TOKENS, _LISTED_TOKENS, _CONTROL_TOKENS = 150_000, 50_000, 300_000
 _CONTROL_ROLLOUTS = 4000
 
 

@@ -79,14 +79,13 @@ def token_sums(deltas: Deltas, spans: Spans, epsilon: float) -> TokenSums:
     largest = float(size.max(initial=0))
 
     # Each array is reused once it has been summed, which keeps the work in the processor's cache.
-    k3, reverse = _k3_both_ways(delta, largest, sizes_sum.sum() / max(len(size), 1))
-    k3_sum, reverse_sum = total(k3), total(reverse)
-    growth = np.maximum(k3, reverse, out=reverse)
-    growth += size
-    excess = np.add(k3, delta, out=k3)  # ratio - 1
+    excess, inverse = _excess_both_ways(delta, largest, sizes_sum.sum() / max(len(size), 1))
+    excess_sum, inverse_sum = total(excess), total(inverse)
+    exact_sum = deltas_sum if excess.dtype == delta.dtype else total(delta.astype(excess.dtype))
+    growth = np.maximum(excess, inverse, out=inverse)
     capped = np.minimum(excess, _PIPELINERL_EPSILON)
 
-    squared = clamped_squared = total(np.square(excess, out=excess)) + 2 * (k3_sum + deltas_sum)
+    squared = clamped_squared = total(np.square(excess, out=excess)) + 2 * excess_sum
     if largest > _VERL_CLAMP:
         clamped_squared = total(np.expm1(2 * np.clip(delta, -_VERL_CLAMP, _VERL_CLAMP), dtype=np.float64))
 
@@ -104,8 +103,8 @@ def token_sums(deltas: Deltas, spans: Spans, epsilon: float) -> TokenSums:
         delta=deltas_sum,
         size=sizes_sum,
         height=total(np.minimum(deltas.height, 1, out=excess)),
-        k3=k3_sum,
-        reverse_k3=reverse_sum,
+        k3=excess_sum - exact_sum,
+        reverse_k3=inverse_sum + exact_sum,
         growth=total(growth),
         squared=squared,
         clamped_squared=clamped_squared,
@@ -120,23 +119,16 @@ def token_sums(deltas: Deltas, spans: Spans, epsilon: float) -> TokenSums:
     )
 
 
-def _k3_both_ways(delta: Array, largest: float, mean: float) -> tuple[Array, Array]:
-    """exp(d) - d - 1 of delta and of -delta, in float32 wherever that neither cancels nor overflows."""
-    if largest < 0.02:
-        square = delta * delta
-        even, odd = square * (1 / 2 + square / 24), square * delta / 6
-        return even + odd, even - odd
-
-    if largest > _VERL_CLAMP or mean < 3e-3:
+def _excess_both_ways(delta: Array, largest: float, mean: float) -> tuple[Array, Array]:
+    """exp(d) - 1 and exp(-d) - 1, in float32 wherever k3 then neither cancels nor overflows."""
+    if largest > _VERL_CLAMP or mean < 0.01:
         wide = delta.astype(np.float64)
-        return np.expm1(wide) - wide, np.expm1(-wide) + wide
+        return np.expm1(wide), np.expm1(-wide)
 
     ratio = np.exp(delta)
     inverse = 1 / ratio
     ratio -= 1
-    ratio -= delta
     inverse -= 1
-    inverse += delta
     return ratio, inverse
 
 

@@ -24,9 +24,9 @@ from rolltape.traces.columns import Array, offsets_of
 from rolltape.traces.reader import merged
 
 # Large, since every batch costs some milliseconds of Python, which only one thread can run at a time.
-ROUND_BYTES = 12 * 2**20
+ROUND_BYTES = 20 * 2**20
 WAITING_BYTES = 16 * 2**20
-_PIECE_TOKENS = 1_000_000
+_PIECE_TOKENS = 1_500_000
 _PARTITION_ROUNDS = 2
 
 # Gathering the rows is left to whichever thread takes the piece.
@@ -39,7 +39,7 @@ Progress = Callable[[int, int], None]
 T = TypeVar("T")
 
 # Beyond this, threads mostly wait for each other, and each holds memory.
-_MOST_THREADS = 4
+_MOST_THREADS = 3
 
 
 def scan(sides: list[Side], work: Callable[[Matched], T], progress: Progress | None = None) -> Iterator[T]:
