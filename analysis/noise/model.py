@@ -60,11 +60,6 @@ class Noise(Struct, frozen=True):
     def body_of(self, engine: Engine) -> float:
         return self.bodies[dtype_of(engine)]
 
-    def floor(self, baseline: Array, candidate: Array, temperature: float | None) -> Array:
-        """The floor in nats under each pair of processed logprobs. Healthy deltas average floor / tail."""
-        scale = self.body * self.tail / float(divisor(temperature or 1.0, "processed_logprobs"))
-        return floor_at(lower_probability(baseline, candidate), scale)
-
 
 def noise_of(baseline: Trace, candidate: Trace) -> Noise:
     """As a replay measured it, or else by the prior."""
